@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Pinned for development only: the package itself takes a range.
+TORCH := torch==2.13.0
+
+.PHONY: demo test lint test-slow test-remote bench
+
+.venv/ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet $(TORCH) --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-deps --ignore-requires-python --requirement tests/peers.txt
+	touch $@
+
+demo: .venv/ready
+	$(BIN)/steerguard demo
+
+test: .venv/ready
+	$(BIN)/pytest
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-slow: .venv/ready
+	$(BIN)/pytest -m slow
+
+test-remote: .venv/ready
+	tests/remote/server/install
+	$(BIN)/pytest -m remote
+
+bench: .venv/ready
+	$(BIN)/python -m evals.bench

@@ -1,0 +1,49 @@
+"""Choose, repair and export steering vectors, or learn that none works."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from steerguard.engine.hooks import steer as steer
+    from steerguard.errors import InputError as InputError
+    from steerguard.errors import ServerError as ServerError
+    from steerguard.exporting import export as export
+    from steerguard.formats import load_vectors as load_vectors
+    from steerguard.formats.native import save_vector as save_vector
+    from steerguard.guard import SteerGuard as SteerGuard
+    from steerguard.ranking.readouts import ExtractedAnswer as ExtractedAnswer
+    from steerguard.ranking.readouts import WordList as WordList
+    from steerguard.subspace import Basis as Basis
+    from steerguard.subspace import Moments as Moments
+    from steerguard.subspace import fit_subspace as fit_subspace
+    from steerguard.subspace import sharedness_test as sharedness_test
+    from steerguard.tasks import load_task as load_task
+    from steerguard.vector import SteeringVector as SteeringVector
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that `steerguard --help` does not wait for torch.
+_HOMES = {
+    "Basis": "subspace",
+    "ExtractedAnswer": "ranking.readouts",
+    "InputError": "errors",
+    "Moments": "subspace",
+    "ServerError": "errors",
+    "SteerGuard": "guard",
+    "SteeringVector": "vector",
+    "WordList": "ranking.readouts",
+    "export": "exporting",
+    "fit_subspace": "subspace",
+    "load_task": "tasks",
+    "load_vectors": "formats",
+    "save_vector": "formats.native",
+    "sharedness_test": "subspace",
+    "steer": "engine.hooks",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'steerguard' has no attribute {name!r}")
+    return getattr(import_module(f"steerguard.{_HOMES[name]}"), name)

@@ -1,0 +1,85 @@
+"""Reading users' files, and writing ours without ever leaving half of one."""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from steerguard import limits
+from steerguard.errors import InputError
+
+PathLike = str | os.PathLike[str]
+
+
+def check_file(path: Path, limit: int) -> None:
+    if not path.is_file():
+        raise InputError("is a folder, not a file" if path.is_dir() else "no such file")
+    if path.stat().st_size == 0:
+        raise InputError("the file is empty")
+    limits.check("bytes", path.stat().st_size, limit)
+
+
+def read_text(path: Path) -> str:
+    check_file(path, limits.TASK_BYTES)
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"byte {error.start} is not UTF-8 text; save the file as UTF-8") from None
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise InputError(f"line {error.lineno}: broken or cut JSON ({error.msg})") from None
+
+
+def check_free(path: Path, force: bool, inputs: Iterable[PathLike] = ()) -> None:
+    """Refuse an output path that would replace an input, or any other file unasked."""
+    if path.is_dir():
+        raise InputError(f"{path}: is a folder; name a file to write")
+    if path.exists():
+        if any(Path(source).exists() and path.samefile(source) for source in inputs):
+            raise InputError(f"{path}: is an input of this command; write to another file")
+        if not force:
+            raise InputError(f"{path}: already exists; choose another name, or pass --force to replace it")
+    check_folder(path.parent)
+
+
+def check_folder(folder: Path) -> None:
+    """Refuse an output folder that could not be made or written to."""
+    nearest = next(place for place in (folder, *folder.absolute().parents) if place.exists())
+    if not nearest.is_dir():
+        raise InputError(f"{nearest}: is a file, and a folder is needed there")
+    if not os.access(nearest, os.W_OK):
+        raise InputError(f"{nearest}: no permission to write there")
+
+
+def write(path: Path, content: bytes | str) -> None:
+    """Replace `path` in one step: a reader sees the old file or the new one."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as stream:
+            stream.write(content.encode() if isinstance(content, str) else content)
+            stream.flush()
+            os.fsync(stream.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def digest(*parts: object) -> str:
+    """A stable key for bytes and for plain values, by their repr."""
+    state = hashlib.blake2b(digest_size=16)
+    for part in parts:
+        data = part if isinstance(part, bytes) else repr(part).encode()
+        state.update(len(data).to_bytes(8, "little") + data)
+    return state.hexdigest()
+
+
+def seed_from(*parts: object) -> int:
+    return int(digest(*parts)[:15], 16)

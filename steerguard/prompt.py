@@ -1,0 +1,54 @@
+"""What is put to a model, before any chat template or tokenizer."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from steerguard.errors import InputError
+
+_ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
+Turn = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """The user's last message, the turns before it, and the words that the reply is made to start with."""
+
+    text: str
+    context: tuple[Turn, ...] = ()
+    prefix: str = ""
+
+    @classmethod
+    def of(cls, value: "PromptLike") -> "Prompt":
+        if isinstance(value, Prompt):
+            return value
+        if isinstance(value, str):
+            return cls(value)
+        turns = read_turns(value)
+        if not turns or turns[-1][0] != "user":
+            raise InputError("a list of chat messages must end on the user's message")
+        return cls(turns[-1][1], turns[:-1])
+
+    def wrapped(self, template: str) -> "Prompt":
+        # Not str.format: other braces in a template are the user's own text.
+        return replace(self, text=template.replace("{prompt}", self.text))
+
+
+PromptLike = Prompt | str | Sequence[Mapping[str, Any]]
+
+
+def read_turns(messages: Any) -> tuple[Turn, ...]:
+    """Chat messages, in the role/content or the from/value style."""
+    if not isinstance(messages, Sequence) or not all(isinstance(message, Mapping) for message in messages):
+        raise InputError("a prompt must be text, or a list of chat messages with a role and a content")
+    turns = []
+    for message in messages:
+        fields = {str(key).lower(): value for key, value in message.items()}
+        role = str(fields.get("role", fields.get("from"))).lower()
+        content = fields.get("content", fields.get("value"))
+        if isinstance(content, list) and all(isinstance(part, Mapping) and "text" in part for part in content):
+            content = "".join(part["text"] for part in content)
+        if role not in _ROLES or not isinstance(content, str):
+            raise InputError("each chat message needs a role (system, user or assistant) and text as its content")
+        turns.append((_ROLES[role], content))
+    return tuple(turns)

@@ -1,0 +1,121 @@
+"""Effects, intervals and tests. Samples are paired and over questions throughout."""
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+from pydantic import BaseModel, ConfigDict
+from scipy import stats
+
+LEVEL = 0.05
+
+
+class Effect(BaseModel):
+    """A mean with its 95% interval, over n questions."""
+
+    model_config = ConfigDict(frozen=True)
+
+    mean: float
+    low: float
+    high: float
+    n: int
+
+    def __str__(self) -> str:
+        return f"{self.mean:+.3g} [{self.low:+.3g}, {self.high:+.3g}]"
+
+
+def mean_effect(
+    values: ArrayLike, weights: ArrayLike | None = None, strata: Sequence[Hashable] | None = None
+) -> Effect:
+    """Student's t interval for a mean. Weights must be equal within a stratum.
+
+    Variance is taken within strata, so a shift between them that the weights cancel does not widen the interval.
+    """
+    x = np.asarray(values, dtype=float)
+    w = np.ones(len(x)) if weights is None else np.asarray(weights, dtype=float)
+    members: dict[Hashable, list[int]] = {}
+    for index in np.flatnonzero(w).tolist():
+        members.setdefault(None if strata is None else strata[index], []).append(index)
+    n, w = int(np.count_nonzero(w)), w / w.sum()
+    mean = float(w @ x)
+    # A stratum of one has no variance of its own, and borrows the whole sample's.
+    overall = float(x[w > 0].var(ddof=1)) if n > 1 else 0.0
+    parts = np.array([(w[i] ** 2).sum() * (x[i].var(ddof=1) if len(i) > 1 else overall) for i in members.values()])
+    if not parts.any():
+        return Effect(mean=mean, low=mean, high=mean, n=n)
+    freedom = np.array([max(len(i) - 1, 1) for i in members.values()])
+    satterthwaite = 1 / ((parts / parts.sum()) ** 2 / freedom).sum()
+    half = float(stats.t.ppf(1 - LEVEL / 2, satterthwaite) * np.sqrt(parts.sum()))
+    return Effect(mean=mean, low=mean - half, high=mean + half, n=n)
+
+
+def rate(hits: ArrayLike) -> Effect:
+    """A share, with Wilson's interval."""
+    x = np.asarray(hits, dtype=bool)
+    interval = stats.binomtest(int(x.sum()), x.size).proportion_ci(1 - LEVEL, method="wilson")
+    return Effect(mean=float(x.mean()), low=float(interval.low), high=float(interval.high), n=x.size)
+
+
+def percentile_effect(estimate: float, resamples: ArrayLike, n: int) -> Effect | None:
+    """A bootstrap interval around `estimate`, or None where the statistic is undefined."""
+    draws = np.asarray(resamples, dtype=float)
+    draws = draws[np.isfinite(draws)]
+    if not np.isfinite(estimate) or not len(draws):
+        return None
+    low, high = np.quantile(draws, [LEVEL / 2, 1 - LEVEL / 2])
+    return Effect(mean=float(estimate), low=float(min(low, estimate)), high=float(max(high, estimate)), n=n)
+
+
+def bootstrap_effect(values: ArrayLike, seed: int = 0) -> Effect:
+    """A percentile bootstrap interval for a mean."""
+    x = np.asarray(values, dtype=float)
+    low = high = mean = float(x.mean())
+    if np.ptp(x) > 0:
+        result = stats.bootstrap((x,), np.mean, n_resamples=2000, method="percentile", rng=seed)
+        low, high = result.confidence_interval
+    return Effect(mean=mean, low=float(low), high=float(high), n=len(x))
+
+
+def sign_flip_p(differences: ArrayLike, seed: int = 0) -> float:
+    """One-sided p-value that paired differences have a mean above zero."""
+    x = np.asarray(differences, dtype=float)
+    x = x[x != 0]
+    if len(x) < 2:
+        return 0.5 if x.sum() > 0 else 1.0
+    test = stats.permutation_test(
+        (x,), np.mean, permutation_type="samples", alternative="greater", n_resamples=3999, rng=seed
+    )
+    return float(test.pvalue)
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    p = np.asarray(p_values, dtype=float)
+    order = np.argsort(p)
+    adjusted = np.empty(len(p))
+    adjusted[order] = np.minimum(np.maximum.accumulate(p[order] * np.arange(len(p), 0, -1)), 1)
+    return adjusted.tolist()
+
+
+def null_p(observed: float, nulls: ArrayLike) -> float:
+    draws = np.asarray(nulls)
+    return float((1 + (draws >= observed).sum()) / (len(draws) + 1))
+
+
+def chance_level(controls: ArrayLike, pool_size: int) -> float:
+    """What the best of `pool_size` random directions, in either sign, would reach.
+
+    `controls` is [n, 2]: the mean effect of each control in both signs. This is a prediction bound for one more
+    control, Bonferroni-corrected for 2N tries.
+    """
+    effects = np.asarray(controls, dtype=float)
+    n = len(effects)
+    quantile = stats.t.ppf(1 - LEVEL / (2 * pool_size), n)
+    return float(effects.mean() + quantile * effects.std(ddof=1) * np.sqrt(1 + 1 / n))
+
+
+def spearman(a: ArrayLike, b: ArrayLike) -> np.ndarray:
+    """Rank correlation along the last axis; NaN where either side is constant."""
+    x, y = (stats.rankdata(values, axis=-1) for values in (a, b))
+    x, y = x - x.mean(-1, keepdims=True), y - y.mean(-1, keepdims=True)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        return (x * y).sum(-1) / np.sqrt((x * x).sum(-1) * (y * y).sum(-1))

@@ -1,0 +1,37 @@
+"""Finished work, keyed on everything that affects it, so that a rerun resumes."""
+
+import sqlite3
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+
+class Store:
+    """Bytes by key in one SQLite file, or in memory. Each `put` lands whole or not at all."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        self._path = path
+        with self._reporting():
+            self._db = sqlite3.connect(path or ":memory:")
+            self._db.execute("CREATE TABLE IF NOT EXISTS work (key TEXT PRIMARY KEY, value BLOB NOT NULL)")
+
+    def get(self, keys: Iterable[str]) -> dict[str, bytes]:
+        with self._reporting():
+            rows = [self._db.execute("SELECT key, value FROM work WHERE key = ?", (key,)).fetchone() for key in keys]
+        return dict(row for row in rows if row)
+
+    def put(self, values: Mapping[str, bytes]) -> None:
+        with self._reporting(), self._db:
+            self._db.executemany("INSERT OR REPLACE INTO work VALUES (?, ?)", values.items())
+
+    def close(self) -> None:
+        self._db.close()
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.OperationalError as error:
+            raise OSError(f"{self._path}: {error}") from None
+        except sqlite3.DatabaseError as error:
+            raise OSError(f"{self._path}: {error}; it holds only saved work, so delete it and run again") from None

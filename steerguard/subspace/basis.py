@@ -1,0 +1,122 @@
+"""A model's shared subspaces, by layer, and the file that holds them."""
+
+import contextlib
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from pydantic import BaseModel
+
+from steerguard import files, limits
+from steerguard.errors import InputError, blaming, parsing
+from steerguard.stamp import Stamp
+from steerguard.subspace.fit import Subspace
+from steerguard.vector import SteeringVector
+
+FORMAT_VERSION = 1
+_TENSORS = ("components", "variances", "shares", "shared")
+
+
+class FitSettings(BaseModel):
+    """How the states were gathered. `prompts` is a digest of their tokens."""
+
+    template: str
+    policy: str
+    tokens: int
+    prompts: str
+    dtype: str
+
+
+class _Layer(BaseModel):
+    tasks: tuple[str, ...]
+    rho: float
+    tau: float
+    m: int
+
+
+class _Header(BaseModel):
+    model: Stamp
+    settings: FitSettings
+    layers: dict[int, _Layer]
+
+
+@dataclass(frozen=True, eq=False)
+class Basis:
+    model: Stamp
+    settings: FitSettings
+    layers: Mapping[int, Subspace]
+
+    def __getitem__(self, layer: int) -> Subspace:
+        if layer not in self.layers:
+            raise InputError(f"the basis has no layer {layer}; it was fitted at {', '.join(map(str, self.layers))}")
+        return self.layers[layer]
+
+    @property
+    def digest(self) -> str:
+        parts = [
+            (layer, own.components.numpy().tobytes(), own.shared.tolist()) for layer, own in sorted(self.layers.items())
+        ]
+        return files.digest(*(part for own in parts for part in own))
+
+    def check_model(self, model: Stamp) -> None:
+        if not self.model.same_model(model):
+            twist = " (its weights differ)" if model.name == self.model.name else ""
+            raise InputError(
+                f"this basis is for another model: it was fitted on {self.model.name}, not {model.name}{twist}"
+            )
+
+    def overlap(self, vector: SteeringVector) -> float:
+        """The overlap of the vector's layers laid end to end."""
+        parts = [self[layer].overlap(vector[layer]) * norm for layer, norm in vector.norms.items() if norm]
+        return math.hypot(*parts) / vector.norm
+
+    def chance(self, vector: SteeringVector) -> float:
+        """The overlap of random directions with the same norms."""
+        return math.hypot(*(self[layer].chance * norm for layer, norm in vector.norms.items())) / vector.norm
+
+    def is_empty(self, layers: Iterable[int]) -> bool:
+        return not any(self[layer].size for layer in layers)
+
+    def repair(self, vector: SteeringVector, alpha: float, top: int | None = None) -> SteeringVector:
+        """v − αQQᵀv at each layer, with that layer's own Q."""
+        layers = {layer: self[layer].repair(vector[layer], alpha, top) for layer in vector.layers}
+        return replace(vector, layers=layers, alpha=1 - (1 - vector.alpha) * (1 - alpha))
+
+    def save(self, path: files.PathLike) -> None:
+        layers = {layer: _Layer.model_validate(own, from_attributes=True) for layer, own in self.layers.items()}
+        header = _Header(model=self.model, settings=self.settings, layers=layers)
+        tensors = {
+            f"{name}.{layer}": getattr(own, name).contiguous()
+            for layer, own in self.layers.items()
+            for name in _TENSORS
+        }
+        metadata = {"steerguard": "basis", "format_version": str(FORMAT_VERSION), "header": header.model_dump_json()}
+        files.write(Path(path), safetensors.torch.save(tensors, metadata))
+
+    @classmethod
+    def load(cls, path: files.PathLike) -> "Basis":
+        with blaming(path), parsing("a basis"):
+            files.check_file(Path(path), limits.VECTOR_BYTES)
+            with safetensors.safe_open(path, "pt") as stored:
+                metadata = stored.metadata() or {}
+                if metadata.get("steerguard") != "basis":
+                    raise InputError("this is not a basis; `steerguard fit` writes one")
+                if int(metadata["format_version"]) > FORMAT_VERSION:
+                    raise InputError("this basis was written by a later steerguard; upgrade to read it")
+                header = _Header.model_validate_json(metadata["header"])
+                layers = {}
+                for layer, own in header.layers.items():
+                    tensors = {name: stored.get_tensor(f"{name}.{layer}").clone() for name in _TENSORS}
+                    if not torch.isfinite(tensors["components"]).all():
+                        raise InputError(f"tensor components.{layer} holds NaN or infinite values")
+                    layers[layer] = Subspace(**tensors, **own.model_dump())
+        return cls(header.model, header.settings, layers)
+
+
+def is_basis(path: Path) -> bool:
+    with contextlib.suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(path, "pt") as stored:
+        return bool((stored.metadata() or {}).get("steerguard") == "basis")
+    return False

@@ -1,0 +1,78 @@
+"""All that is kept of a task's states: their count, mean and scatter, in float64."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from steerguard.errors import InputError, blaming
+
+_ROWS = 2048
+
+
+@dataclass(frozen=True, eq=False)
+class Moments:
+    count: int
+    mean: torch.Tensor
+    scatter: torch.Tensor
+
+    @classmethod
+    def of(cls, states: Any) -> "Moments":
+        """From an array [n, d], or from any iterable of such arrays, which is read once and not kept."""
+        if isinstance(states, Moments):
+            return states
+        total = None
+        for chunk in [states] if hasattr(states, "shape") else states:
+            rows = torch.as_tensor(chunk).detach()
+            rows = rows[None] if rows.ndim == 1 and chunk is not states else rows
+            if rows.ndim != 2 or (total is not None and rows.shape[1] != len(total.mean)):
+                raise InputError(f"states must be [n, d] with one d, and these are {list(rows.shape)}")
+            for part in rows.split(_ROWS) if len(rows) else ():
+                x = part.cpu().double()
+                # Centred before squaring: a state's mean can dwarf its spread.
+                centred = x - x.mean(0)
+                own = cls(len(x), x.mean(0), centred.T @ centred)
+                total = own if total is None else total + own
+        if total is None:
+            raise InputError("there are no states")
+        return total
+
+    @classmethod
+    def from_sums(cls, count: torch.Tensor, total: torch.Tensor, products: torch.Tensor) -> "Moments":
+        mean = total / max(int(count), 1)
+        return cls(int(count), mean, products - torch.outer(total, mean))
+
+    def __add__(self, other: "Moments") -> "Moments":
+        count = self.count + other.count
+        gap, share = other.mean - self.mean, other.count / max(count, 1)
+        scatter = (self.scatter + other.scatter).addr_(gap, gap, alpha=self.count * share)
+        return Moments(count, self.mean + share * gap, scatter)
+
+    @property
+    def covariance(self) -> torch.Tensor:
+        return self.scatter / self.count
+
+
+def task_moments(tasks: Mapping[str, Any]) -> dict[str, Moments]:
+    """Each task's moments, checked for a fit."""
+    if len(tasks) < 2:
+        raise InputError(f"a shared subspace needs at least two tasks, and there are {len(tasks)}")
+    moments = {}
+    for name, states in tasks.items():
+        with blaming(f"task {name!r}"):
+            own = moments[name] = Moments.of(states)
+            if not own.scatter.diagonal().isfinite().all():
+                raise InputError("its states hold NaN or infinite values")
+            if own.count < 2 or own.scatter.trace() <= 0:
+                raise InputError(f"its {own.count} states don't vary")
+    if len(widths := sorted({len(own.mean) for own in moments.values()})) > 1:
+        raise InputError(f"the tasks' states differ in width: {widths}")
+    return moments
+
+
+def energy(moments: Iterable[Moments], directions: torch.Tensor) -> torch.Tensor:
+    """Mean (qᵀh)² for each column q, uncentred, with tasks weighed equally."""
+    q = directions.double()
+    each = [((own.scatter @ q) * q).sum(0) / own.count + (own.mean @ q) ** 2 for own in moments]
+    return torch.stack(each).mean(0)

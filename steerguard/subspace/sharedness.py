@@ -1,0 +1,97 @@
+"""Is the shared set larger than tasks that share nothing would give?"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from steerguard.errors import InputError
+from steerguard.stats import LEVEL, null_p
+from steerguard.subspace.fit import Spectrum, Subspace
+from steerguard.subspace.moments import Moments, task_moments
+
+
+@dataclass(frozen=True)
+class Sharedness:
+    """|S| against two nulls. The scramble decides: the permutation null also rejects for tasks that share nothing."""
+
+    size: int
+    k: int
+    tau: float
+    scramble: tuple[int, ...]
+    permutation: tuple[int, ...]
+
+    @property
+    def p_scramble(self) -> float:
+        return null_p(self.size, self.scramble)
+
+    @property
+    def p_permutation(self) -> float:
+        return null_p(self.size, self.permutation)
+
+    @property
+    def supported(self) -> bool:
+        return self.p_scramble <= LEVEL
+
+    @property
+    def status(self) -> str:
+        if self.supported:
+            return "supported"
+        return "inconclusive" if self._capacity <= max(self._critical, 2) else "not supported"
+
+    @property
+    def reason(self) -> str:
+        found = f"{self.size} of {self.k} components are shared (scramble null: p = {self.p_scramble:.3g})"
+        if self.status != "inconclusive":
+            return f"{found}."
+        return (
+            f"{found}, but at tau = {self.tau:.3g} at most {self._capacity} could be, too few to tell from the null. "
+            "Try a higher rho, which keeps more components."
+        )
+
+    @property
+    def _capacity(self) -> int:
+        # A task's shares sum to 1, so no more than 1/tau of them can reach tau.
+        return min(int(1 / self.tau + 1e-9), self.k)
+
+    @property
+    def _critical(self) -> int:
+        return sorted(self.scramble)[int((1 - LEVEL) * len(self.scramble))]
+
+
+def scrambled(tasks: Mapping[str, Moments], draws: int, seed: int) -> Iterator[Spectrum]:
+    """Refits after each task's coordinates got their own random signed permutation."""
+    generator = torch.Generator().manual_seed(seed)
+    for _ in range(draws):
+        mixed = {}
+        for name, own in tasks.items():
+            order = torch.randperm(len(own.mean), generator=generator)
+            signs = torch.randint(2, order.shape, generator=generator) * 2.0 - 1
+            mixed[name] = Moments(own.count, own.mean, own.scatter[order][:, order].mul_(signs).mul_(signs[:, None]))
+        yield Spectrum(mixed)
+
+
+def against_nulls(subspace: Subspace, scramble: list[int], seed: int) -> Sharedness:
+    """Add the permutation null, which shuffles each task's shares over the components."""
+    generator = torch.Generator().manual_seed(seed)
+    above = subspace.shares >= subspace.tau
+    orders = torch.rand(499, *above.shape, generator=generator).argsort(-1)
+    permutation = (above.expand_as(orders).gather(-1, orders).sum(1) >= subspace.m).sum(-1)
+    return Sharedness(subspace.size, subspace.k, subspace.tau, tuple(scramble), tuple(permutation.tolist()))
+
+
+def sharedness_test(
+    tasks: Mapping[str, Any],
+    seed: int = 0,
+    rho: float = 0.95,
+    tau: float | None = None,
+    m: int | None = None,
+    draws: int = 99,
+) -> Sharedness:
+    """Test, on the covariances alone, whether `tasks` share a subspace. They are given as to `fit_subspace`."""
+    if draws < 19:
+        raise InputError(f"draws is {draws}; a test at 5% needs at least 19")
+    moments = task_moments(tasks)
+    subspace = Spectrum(moments).subspace(rho, tau, m)
+    return against_nulls(subspace, [null.subspace(rho, tau, m).size for null in scrambled(moments, draws, seed)], seed)

@@ -1,0 +1,126 @@
+"""A steering vector: one direction for each of one or more layers, added as given."""
+
+import math
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from steerguard.errors import InputError, blaming
+from steerguard.files import digest
+from steerguard.positions import Span, Window, span
+from steerguard.stamp import Shape
+
+
+@dataclass(frozen=True, eq=False)
+class SteeringVector:
+    """`layers` maps a 0-based decoder block to what is added to its output.
+
+    `pool_size` is the size of the pool that the vector won, and `alpha` the repair that it has had. Tensors are kept
+    as they come, so that a row of a memory-mapped file stays on disk; `vector[layer]` gives float32.
+    """
+
+    name: str
+    layers: Mapping[int, Any]
+    positions: str = "decode"
+    window: Window | None = None
+    kind: str = "other"
+    origin: str = ""
+    model: str | None = None
+    alpha: float = 0.0
+    pool_size: int = 1
+    notes: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        with blaming(self.label):
+            span(self.positions, self.window)
+            layers = {operator.index(layer): _checked(layer, values) for layer, values in self.layers.items()}
+            if not layers:
+                raise InputError("it has no layer")
+            if len({len(values) for values in layers.values()}) > 1:
+                raise InputError("its layers differ in width")
+        object.__setattr__(self, "layers", dict(sorted(layers.items())))
+
+    def __getitem__(self, layer: int) -> torch.Tensor:
+        return self.layers[layer].float()
+
+    def __repr__(self) -> str:
+        return f"SteeringVector({self.name!r}, layers={list(self.layers)}, norm={self.norm:.4g})"
+
+    def __mul__(self, factor: float) -> "SteeringVector":
+        return replace(self, layers={layer: self[layer] * factor for layer in self.layers})
+
+    __rmul__ = __mul__
+
+    def __neg__(self) -> "SteeringVector":
+        return self * -1.0
+
+    @property
+    def label(self) -> str:
+        return f"vector {self.name!r}"
+
+    @property
+    def width(self) -> int:
+        return len(next(iter(self.layers.values())))
+
+    @property
+    def flat(self) -> torch.Tensor:
+        """The layers laid end to end."""
+        return torch.cat([self[layer] for layer in self.layers])
+
+    @property
+    def norm(self) -> float:
+        return math.hypot(*self.norms.values())
+
+    @property
+    def norms(self) -> dict[int, float]:
+        return {layer: float(values.double().norm()) for layer, values in self.layers.items()}
+
+    @property
+    def digest(self) -> str:
+        return digest(list(self.layers), self.flat.numpy().tobytes())
+
+    def steps(self, positions: str | None = None, window: Window | None = None) -> Span:
+        """The steps that it edits. Its own window goes with its own positions."""
+        return span(positions, window) if positions else span(self.positions, window or self.window)
+
+    def unit(self) -> "SteeringVector":
+        norm = self.norm
+        return replace(self, layers={layer: (v.double() / norm).float() for layer, v in self.layers.items()})
+
+    def split(self) -> list["SteeringVector"]:
+        """One vector per layer."""
+        if len(self.layers) == 1:
+            return [self]
+        return [replace(self, name=f"{self.name}@{layer}", layers={layer: v}) for layer, v in self.layers.items()]
+
+    def random_like(self, name: str, seed: int) -> "SteeringVector":
+        """Gaussian directions with this vector's layers and norms."""
+        generator = torch.Generator().manual_seed(seed)
+        layers = {}
+        for layer, norm in self.norms.items():
+            noise = torch.randn(self.width, generator=generator)
+            layers[layer] = noise * (norm / noise.norm())
+        return SteeringVector(name, layers, self.positions, self.window, kind="random")
+
+    def check_fits(self, shape: Shape) -> None:
+        with blaming(self.label):
+            shape.check_width(self.width)
+            shape.check_layers(self.layers)
+
+    def check_nonzero(self) -> None:
+        if not any(values.any() for values in self.layers.values()):
+            raise InputError(f"{self.label}: it is all zeros, so it has no direction")
+
+
+def _checked(layer: int, values: Any) -> torch.Tensor:
+    tensor = torch.as_tensor(values).detach().cpu()
+    if layer < 0:
+        raise InputError(f"layer {layer} does not exist: layers count from 0")
+    if tensor.ndim != 1 or not len(tensor):
+        raise InputError(f"layer {layer} has shape {list(tensor.shape)}, and must have one dimension")
+    if not tensor.float().isfinite().all():
+        raise InputError(f"layer {layer} holds NaN or infinite values")
+    return tensor
