@@ -1,0 +1,116 @@
+"""Tensors with no metadata: CAA, persona vectors, refusal_direction, hotwire, and anyone's own.
+
+The layer comes from a tool's own file name or side file, or from the row count against the model's depth. Otherwise
+the user gives it.
+"""
+
+import contextlib
+import re
+from typing import Any
+
+import torch
+
+from steerguard import files, limits
+from steerguard.errors import InputError
+from steerguard.formats.source import NotVectors, Source, nonzero, numbered
+from steerguard.vector import SteeringVector
+
+_GIVEN = "bare tensor: the layer was given"
+
+
+def read(source: Source, content: Any) -> list[SteeringVector]:
+    if isinstance(content, list | tuple) and content and all(isinstance(row, torch.Tensor) for row in content):
+        content = torch.stack(list(content))
+    if isinstance(content, torch.Tensor):
+        return _tensor(source, content, "")
+    named = content.items() if isinstance(content, dict) else ()
+    tensors = {name: value for name, value in named if isinstance(value, torch.Tensor) and value.ndim}
+    if not tensors:
+        raise NotVectors("it holds no tensor")
+    if len(tensors) == 1:
+        return _tensor(source, next(iter(tensors.values())), "")
+    if source.layers is not None:
+        # Containers sort their keys as text, or not at all.
+        order = sorted(tensors, key=lambda name: ([int(n) for n in re.findall(r"\d+", str(name))], str(name)))
+        return _tensor(source, torch.stack([tensors[name].squeeze(0) for name in order]), "")
+    if any(map(numbered, tensors)):
+        source.check_width(next(iter(tensors.values())).shape[-1])
+        raise InputError(
+            f"its tensors ({', '.join(map(str, list(tensors)[:3]))}, ...) are numbered, but tools count layers "
+            'differently; give each one\'s block, in rising order of the names, as "layers" in a manifest'
+        )
+    return [vector for name, tensor in tensors.items() for vector in _tensor(source, tensor, f"/{name}")]
+
+
+def _tensor(source: Source, tensor: torch.Tensor, suffix: str) -> list[SteeringVector]:
+    if not tensor.ndim or not tensor.numel() or tensor.is_complex():
+        raise InputError(f"its tensor of shape {list(tensor.shape)} and type {tensor.dtype} is no vector")
+    source.check_width(tensor.shape[-1])
+    if tensor.ndim == 3 and source.path.stem == "mean_diffs":
+        return _refusal_candidates(source, tensor)
+    rows = tensor.reshape(-1, tensor.shape[-1])
+    if sum(size > 1 for size in tensor.shape[:-1]) > 1:
+        raise InputError(f"its tensor has shape {list(tensor.shape)}; a vector is [d], or [rows, d]")
+    if source.layers is not None:
+        if len(source.layers) != len(rows) or len(set(source.layers)) < len(rows):
+            raise InputError(f'"layers" must give a different block for each of its {len(rows)} rows')
+        return [source.vector(dict(zip(source.layers, rows, strict=True)), _GIVEN, suffix)]
+    return [_single(source, rows[0], suffix)] if len(rows) == 1 else _matrix(source, rows, suffix)
+
+
+def _single(source: Source, row: torch.Tensor, suffix: str) -> SteeringVector:
+    if found := re.search(r"(?:^|_)vec_layer_(\d+)(?:_|$)", source.path.stem):
+        return source.vector({int(found[1]): row}, "CAA: vec_layer_N in the file's name is block N", suffix, kind="caa")
+    for side in (source.path.with_name(f"{source.path.stem}{end}.json") for end in ("_metadata", "")):
+        with contextlib.suppress(InputError):
+            facts = files.read_json(side)
+            if isinstance(facts, dict) and "pos" in facts and isinstance(facts.get("layer"), int):
+                origin = f"refusal_direction: layer {facts['layer']} in {side.name} is that block's input"
+                return source.vector({facts["layer"] - 1: row}, origin, suffix, kind="refusal")
+    return source.vector({source.asked_layer("the file doesn't say which layer it is for"): row}, _GIVEN, suffix)
+
+
+def _matrix(source: Source, rows: torch.Tensor, suffix: str) -> list[SteeringVector]:
+    if source.shape is None:
+        raise InputError(f"what its {len(rows)} rows are depends on the model's depth; name the model")
+    depth = source.shape.depth
+    persona = bool(re.search(r"_(response_avg|prompt_avg|prompt_last)_diff$", source.path.stem))
+    if len(rows) in (depth, depth + 1) and source.features is None:
+        if source.layer is not None and not persona and rows.any(1).all():
+            raise InputError(
+                f"its {len(rows)} rows could be the model's layers, or candidates at layer {source.layer}. For layers, "
+                'list it in a manifest with "layers"; for candidates, with "layer" and "features"'
+            )
+        if len(rows) == depth and not persona:
+            origin = "[depth, d], as hotwire writes: row N is block N"
+            return [source.vector(nonzero(dict(enumerate(rows))), origin, suffix)]
+        if len(rows) == depth + 1:
+            layers = nonzero(dict(enumerate(rows[1:])))
+            notes = source.last_block_note(layers, "The persona-vectors tool")
+            origin = "[depth + 1, d], as persona vectors are: row N is block N-1, and row 0 is no block"
+            return [source.vector(layers, origin, suffix, kind="persona", notes=notes)]
+    why = f"its {len(rows)} rows are neither the model's {depth} layers nor those and the embeddings"
+    if persona:
+        raise InputError(f"{why}, so it is for another model")
+    return candidates(source, rows, source.asked_layer(f"{why}. If each row is a candidate"), _GIVEN, suffix)
+
+
+def candidates(
+    source: Source, rows: torch.Tensor, layer: int, origin: str, suffix: str = "", **facts: Any
+) -> list[SteeringVector]:
+    """Each chosen row as a vector of its own. The rows stay views of the file."""
+    chosen = range(len(rows)) if source.features is None else source.features
+    limits.check("candidates", len(chosen), limits.POOL)
+    if wrong := [index for index in chosen if not 0 <= index < len(rows)]:
+        raise InputError(f"it has no row or feature {wrong[0]}; they run from 0 to {len(rows) - 1}")
+    return [source.vector({layer: rows[index]}, origin, f"{suffix}/{index}", **facts) for index in chosen]
+
+
+def _refusal_candidates(source: Source, tensor: torch.Tensor) -> list[SteeringVector]:
+    origin = "refusal_direction's mean_diffs: row N is the input of block N"
+    return [
+        source.vector({index - 1: row}, origin, f"/pos{position - len(tensor)}@{index - 1}", kind="refusal")
+        for position, rows in enumerate(tensor)
+        for index, row in enumerate(rows)
+        if index and row.any()
+    ]

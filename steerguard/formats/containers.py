@@ -1,0 +1,70 @@
+"""Tell a file's container by its first bytes, and open it without running anything in it."""
+
+import pickle
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import torch
+
+from steerguard.errors import InputError, parsing
+
+
+class PickledVector:
+    """Stands in for the steering-vectors package's class: unpickling only fills its attributes."""
+
+    layer_activations: dict[int, torch.Tensor]
+    layer_type: str
+
+
+def container_of(path: Path) -> str | None:
+    with path.open("rb") as stream:
+        head = stream.read(64)
+    if head.startswith(b"GGUF"):
+        return "gguf"
+    if head.startswith(b"\x93NUMPY"):
+        return "npy"
+    if head[8:10] == b'{"' and head[5:8] == bytes(3):
+        return "safetensors"
+    if head.startswith(b"PK"):
+        with parsing("a .pt or .npz archive"), zipfile.ZipFile(path) as archive:
+            names = archive.namelist()
+        if any(name.endswith("data.pkl") for name in names):
+            return "torch"
+        return "npz" if all(name.endswith(".npy") for name in names) else None
+    if head.startswith(b"\x80"):
+        return "torch"
+    return "json" if re.match(rb'(\xef\xbb\xbf)?\s*[\[{"]', head) else None
+
+
+def open_tensors(path: Path, container: str) -> tuple[Any, dict[str, str]]:
+    """The file's content, memory-mapped where its format allows, and any metadata."""
+    with parsing(f"a {container} file"):
+        if container == "safetensors":
+            with safetensors.safe_open(path, "pt") as stored:
+                return {name: stored.get_tensor(name) for name in stored.keys()}, stored.metadata() or {}  # noqa: SIM118
+        if container == "npy":
+            return _tensor(np.load(path, mmap_mode="c", allow_pickle=False)), {}
+        if container == "npz":
+            with np.load(path, allow_pickle=False) as archive:
+                return {name: _tensor(array) for name, array in archive.items() if array.dtype.kind in "fiu"}, {}
+        return _unpickle(path), {}
+
+
+def _tensor(array: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
+
+
+def _unpickle(path: Path) -> Any:
+    try:
+        with torch.serialization.safe_globals([(PickledVector, "steering_vectors.steering_vector.SteeringVector")]):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError as error:
+        found = re.search(r"GLOBAL (\S+)", str(error))
+        raise InputError(
+            f"refused: this pickle holds more than tensors{f' ({found[1]})' if found else ''}, and loading it "
+            "could run code. Save the tensors alone, with torch.save or as safetensors"
+        ) from None

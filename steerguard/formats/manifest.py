@@ -1,0 +1,76 @@
+"""A pool manifest: a JSON or CSV list of files, with what the files themselves don't say."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, FiniteFloat
+
+from steerguard import files, limits
+from steerguard.errors import InputError, blaming, validated
+from steerguard.formats.containers import container_of
+from steerguard.tables import field_name, is_blank, read_records
+from steerguard.vector import SteeringVector
+
+NAMES = ("pool.json", "pool.csv")
+
+
+def numbers(value: Any) -> Any:
+    """Whole numbers from text such as "3, 7, 10-12"."""
+    if isinstance(value, int):
+        return [value]
+    if not isinstance(value, str):
+        return value
+    found: list[int] = []
+    for part in re.split(r"[,;\s]+", re.sub(r"\s*-\s*(?=\d)", "-", value).strip("[], \n")):
+        if not (ends := re.fullmatch(r"(\d+)(?:-(\d+))?", part)) or int(ends[1]) > int(ends[2] or ends[1]):
+            raise InputError(f"{value!r} is not a list of whole numbers from 0, such as 10,15 or 10-15")
+        limits.check("numbers", len(found) + int(ends[2] or ends[1]) - int(ends[1]), limits.POOL)
+        found += range(int(ends[1]), int(ends[2] or ends[1]) + 1)
+    return found
+
+
+Numbers = Annotated[tuple[int, ...], BeforeValidator(numbers)]
+
+
+class Entry(BaseModel):
+    model_config = ConfigDict(extra="forbid", str_strip_whitespace=True, coerce_numbers_to_str=True)
+
+    file: str
+    name: str | None = None
+    kind: str | None = None
+    layer: int | None = None
+    layers: Numbers | None = None
+    features: Numbers | None = None
+    shift: int = 0
+    strength: FiniteFloat = 1.0
+    split: bool = False
+    note: str | None = None
+
+    def applied(self, vector: SteeringVector) -> list[SteeringVector]:
+        """`layer` and `layers` keep those blocks of a file that has several."""
+        layers = {layer + self.shift: row for layer, row in vector.layers.items()}
+        wanted = self.layers or (() if self.layer is None else (self.layer,))
+        if missing := set(wanted) - set(layers):
+            raise InputError(f"the manifest asks for block {min(missing)}, but the file is for {list(layers)}")
+        vector = replace(vector, layers={n: layers[n] for n in wanted or layers}, kind=self.kind or vector.kind)
+        vector = vector if self.strength == 1 else vector * self.strength
+        return vector.split() if self.split else [vector]
+
+
+def is_manifest(path: Path) -> bool:
+    if path.suffix.lower() in (".csv", ".tsv") or path.name in NAMES:
+        return True
+    if not path.is_file() or container_of(path) != "json":
+        return False
+    return bool(re.search(r'"\s*(file|path)\s*"\s*:', files.read_text(path), re.IGNORECASE))
+
+
+def read_manifest(path: Path) -> list[tuple[str, Entry]]:
+    entries = []
+    for place, fields in read_records(path, lambda names: bool({"file", "path"} & set(map(field_name, names)))):
+        given = {"file" if name == "path" else name: value for name, value in fields.items() if not is_blank(value)}
+        with blaming(place):
+            entries.append((place, validated(Entry, given)))
+    return entries

@@ -1,0 +1,67 @@
+"""Our own vector file: safetensors with float32 `layer.<N>`, and the strength folded in."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+
+from steerguard import files
+from steerguard.errors import InputError, parsing
+from steerguard.formats.source import Source
+from steerguard.vector import SteeringVector
+
+FORMAT_VERSION = 1
+
+
+def facts_of(vector: SteeringVector) -> dict[str, str]:
+    """What a vector carries besides its values, as the text fields that file formats allow."""
+    facts = {
+        "steerguard": "vector",
+        "format_version": FORMAT_VERSION,
+        "model": vector.model,
+        "positions": vector.positions,
+        "window": vector.window and json.dumps(vector.window),
+        "kind": vector.kind,
+        "origin": vector.origin,
+        "alpha": vector.alpha,
+        "pool_size": vector.pool_size,
+    }
+    return {name: str(value) for name, value in facts.items() if value is not None}
+
+
+def read_facts(metadata: Mapping[str, str]) -> dict[str, Any]:
+    """The reverse of `facts_of`. Another tool's metadata gives nothing."""
+    if metadata.get("steerguard") != "vector":
+        return {}
+    with parsing("a steerguard vector"):
+        if int(metadata["format_version"]) > FORMAT_VERSION:
+            raise InputError("this vector was written by a later steerguard; upgrade to read it")
+        return {
+            **{name: metadata[name] for name in ("model", "positions", "kind", "origin") if name in metadata},
+            "window": tuple(json.loads(metadata["window"])) if "window" in metadata else None,
+            "alpha": float(metadata["alpha"]),
+            "pool_size": int(metadata["pool_size"]),
+        }
+
+
+def holds(content: Any) -> bool:
+    return isinstance(content, dict) and bool(content) and all(re.fullmatch(r"layer\.\d+", str(key)) for key in content)
+
+
+def read(source: Source, content: Mapping[str, Any], metadata: Mapping[str, str]) -> list[SteeringVector]:
+    layers = {int(key.removeprefix("layer.")): tensor for key, tensor in content.items()}
+    return [source.vector(layers, **{"origin": "steerguard file: layer.N is block N", **read_facts(metadata)})]
+
+
+def encode(vector: SteeringVector) -> bytes:
+    tensors = {f"layer.{layer}": vector[layer].clone() for layer in vector.layers}
+    return safetensors.torch.save(tensors, facts_of(vector))
+
+
+def save_vector(vector: SteeringVector, path: files.PathLike, force: bool = False) -> None:
+    """Write `vector` as safetensors. An existing file is replaced only with `force`."""
+    files.check_free(Path(path), force)
+    files.write(Path(path), encode(vector))

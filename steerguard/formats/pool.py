@@ -1,0 +1,128 @@
+"""Gather files, folders and manifests into one checked pool with distinct names."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from steerguard import files, limits
+from steerguard.errors import InputError, blaming, parsing
+from steerguard.formats import containers, manifest, sae
+from steerguard.formats.reading import read_file
+from steerguard.formats.source import NotVectors, Source
+from steerguard.stamp import Shape
+from steerguard.vector import SteeringVector
+
+Found = Iterator[tuple[Path, SteeringVector]]
+
+
+def load_vectors(
+    paths: files.PathLike | Iterable[files.PathLike],
+    model: Any = None,
+    layer: int | None = None,
+    split: bool = False,
+) -> list[SteeringVector]:
+    """Read files, folders, manifests and `hf:` SAEs, from any supported tool.
+
+    `model` is a SteerGuard, against which widths and layers are checked. `layer` is for files that don't settle their
+    own. With `split`, a vector of several layers becomes one candidate per layer.
+    """
+    shape = model if model is None or isinstance(model, Shape) else model.shape
+    given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    found: dict[tuple[Any, ...], tuple[Path, SteeringVector]] = {}
+    for name in map(str, given):
+        with blaming(name):
+            for path, whole in _entry(Source(_located(name), "", shape, layer)):
+                for vector in whole.split() if split else [whole]:
+                    vector.check_nonzero()
+                    if shape:
+                        vector.check_fits(shape)
+                    found[path, vector.name, *vector.norms.items()] = path, vector
+                limits.check("candidates", len(found), limits.POOL)
+    if not found:
+        raise InputError("no vector file was given")
+    uses = Counter(vector.name for _, vector in found.values())
+    return [
+        vector if uses[vector.name] == 1 else replace(vector, name=f"{path.parent.name}/{path.name}:{vector.name}")
+        for path, vector in found.values()
+    ]
+
+
+def load_sae(name: files.PathLike, shape: Shape | None = None, layer: int | None = None) -> sae.SAE:
+    """One SAE, from its weights file, its folder, or its name on the hub."""
+    with blaming(name), parsing("an SAE"):
+        path = Path(name) if Path(name).exists() else sae.download(os.fspath(name))
+        if path.is_dir():
+            inside = sorted(file for file in path.rglob("*") if file.name in sae.WEIGHT_FILES)
+            if len(inside) != 1:
+                raise InputError(f"it holds {len(inside)} SAEs; name the folder of one")
+            path = inside[0]
+        files.check_file(path, limits.VECTOR_BYTES)
+        content, _ = containers.open_tensors(path, containers.container_of(path) or "safetensors")
+        if not sae.holds(content):
+            raise InputError("it is no SAE: it has no W_dec")
+        found = sae.read(Source(path, "", shape, layer), content)
+        if shape:
+            shape.check_layers([found.layer])
+        return found
+
+
+def _located(name: str, folder: Path = Path()) -> Path:
+    return sae.download(name) if name.startswith("hf:") else folder / name
+
+
+def _entry(source: Source) -> Found:
+    if source.path.is_dir():
+        yield from _folder(source)
+    elif manifest.is_manifest(source.path):
+        yield from _manifest(source)
+    else:
+        yield from _file(source)
+
+
+def _file(source: Source) -> Found:
+    path = source.path.absolute()
+    name = source.name or (path.parent.name if path.name in sae.WEIGHT_FILES else path.stem)
+    for vector in read_file(replace(source, name=name)):
+        yield path, vector
+
+
+def _folder(source: Source) -> Found:
+    """Every vector file below it. Those that its manifest lists are read as the manifest says."""
+    listed: set[Path] = set()
+    count = 0
+    inside = [path for path in sorted(source.path.rglob("*")) if not path.is_dir()]
+    inside = [path for path in inside if not any(part.startswith(".") for part in path.relative_to(source.path).parts)]
+    for path in sorted(inside, key=lambda path: path.name not in manifest.NAMES):
+        if path.absolute() in listed:
+            continue
+        with blaming(path.relative_to(source.path)):
+            try:
+                if path.name in manifest.NAMES:
+                    own = list(_manifest(replace(source, path=path)))
+                    listed.update(file for file, _ in own)
+                elif path.is_file() and not path.stat().st_size and not path.suffix:
+                    continue
+                else:
+                    own = list(_file(replace(source, path=path)))
+            except NotVectors:
+                continue
+        count += len(own)
+        yield from own
+    if not count:
+        raise InputError("the folder holds no vector")
+
+
+def _manifest(source: Source) -> Found:
+    for place, entry in manifest.read_manifest(source.path):
+        with blaming(f"{place}: {entry.file}"):
+            path = _located(entry.file, source.path.parent)
+            if path.is_dir() and source.path.resolve().is_relative_to(path.resolve()):
+                raise InputError("a manifest can't list the folder that it is in")
+            # --layer is the last resort, and a file that settles its layers is not made to ask for them.
+            layer = source.layer if entry.layer is None else entry.layer
+            own = Source(path, entry.name or "", source.shape, layer, entry.layers, entry.features)
+            for file, vector in _folder(own) if path.is_dir() else _file(own):
+                yield from ((file, part) for part in entry.applied(vector))

@@ -1,0 +1,59 @@
+"""Read one file, by its content, as vectors at our layers."""
+
+from dataclasses import replace
+
+from steerguard import files, limits
+from steerguard.errors import InputError, parsing
+from steerguard.formats import (
+    bare,
+    containers,
+    control_vector,
+    native,
+    sae,
+    side_file,
+    steering_vectors,
+    svec,
+    vllm_lens,
+)
+from steerguard.formats.source import NotVectors, Source
+from steerguard.vector import SteeringVector
+
+SUFFIXES = (".safetensors", ".gguf", ".pt", ".pth", ".bin", ".npy", ".npz", ".svec", ".json")
+
+
+def read_file(source: Source) -> list[SteeringVector]:
+    files.check_file(source.path, limits.VECTOR_BYTES)
+    side = side_file.beside(source.path)
+    if side and side.format == "hotwire":
+        source = replace(source, layer=None)
+    with parsing("a vector"):
+        vectors = _read(source)
+    return [replace(vector, **native.read_facts(side.facts)) for vector in vectors] if side else vectors
+
+
+def _read(source: Source) -> list[SteeringVector]:
+    container, suffix = containers.container_of(source.path), source.path.suffix.lower()
+    if container == "gguf":
+        return control_vector.read(source)
+    if container == "json" and suffix not in (".jsonl", ".csv", ".md", ".txt", ".toml", ".log"):
+        document = files.read_json(source.path)
+        if svec.holds(document):
+            return svec.read(source, document)
+        if entries := vllm_lens.entries_in(document):
+            return vllm_lens.read(source, entries)
+        raise NotVectors("this JSON is no vllm-lens vector, .svec file or manifest")
+    if container in (None, "json"):
+        fault = InputError if suffix in SUFFIXES else NotVectors
+        raise fault("it is in no vector format that steerguard knows; it may be cut short or damaged")
+    content, metadata = containers.open_tensors(source.path, container)
+    if metadata.get("steerguard") == "basis" or source.path.name == "sparsity.safetensors":
+        raise NotVectors("this is a basis or an SAE's statistics, not a vector")
+    if native.holds(content):
+        return native.read(source, content, metadata)
+    if steering_vectors.holds(content):
+        return steering_vectors.read(source, content)
+    if sae.holds(content):
+        found = sae.read(source, content)
+        features = bare.candidates(source, found.decoder, found.layer, found.origin, kind="sae")
+        return [vector for vector in features if source.features is not None or vector.norm]  # dead ones may be zero
+    return bare.read(source, content)

@@ -1,0 +1,40 @@
+"""The record beside an exported vector: what it is for, what it was measured to do, and how to serve it."""
+
+import hashlib
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from steerguard import files
+from steerguard.errors import blaming, validated
+from steerguard.stats import Effect
+
+SUFFIX = ".steerguard.json"
+
+
+class SideFile(BaseModel):
+    format_version: int = 1
+    sha256: str
+    format: str
+    model: str
+    layers: list[int]
+    positions: str
+    verdict: str
+    effect: Effect | None
+    chance: float | None
+    damage: float | None
+    serve: str
+    facts: dict[str, str]
+
+
+def path_for(vector: Path) -> Path:
+    return vector.with_name(vector.name + SUFFIX)
+
+
+def beside(vector: Path) -> SideFile | None:
+    """The side file, if there is one and it describes these very bytes."""
+    if not path_for(vector).is_file():
+        return None
+    with blaming(path_for(vector).name):
+        side = validated(SideFile, files.read_json(path_for(vector)))
+    return side if side.sha256 == hashlib.sha256(vector.read_bytes()).hexdigest() else None

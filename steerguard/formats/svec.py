@@ -1,0 +1,29 @@
+"""IBM's .svec JSON. activation-steering adds direction N to the input of block N, which is block N − 1's output."""
+
+from typing import Any
+
+import torch
+
+from steerguard.errors import InputError, parsing
+from steerguard.formats.source import Source, nonzero
+from steerguard.vector import SteeringVector
+
+
+def holds(document: Any) -> bool:
+    return isinstance(document, dict) and isinstance(document.get("directions"), dict)
+
+
+def read(source: Source, document: dict[str, Any]) -> list[SteeringVector]:
+    with parsing("an .svec file"):
+        directions = {int(key): torch.tensor(row).float().squeeze(0) for key, row in document["directions"].items()}
+    notes = [
+        "direction N is placed at block N-1, where activation-steering applies it. AISteer360's CAA applies it at "
+        'block N: for that, give "shift": 1 in a manifest'
+    ]
+    if 0 in directions:
+        notes.append("direction 0 is added to the embeddings, which are no block, and is left out")
+    layers = {index - 1: row for index, row in directions.items() if index}
+    if not layers:
+        raise InputError("it has no direction that is added to a block's output")
+    notes += source.last_block_note(directions, "activation-steering")
+    return [source.vector(nonzero(layers), "IBM .svec: direction N is applied at the input of N", notes=tuple(notes))]

@@ -1,0 +1,94 @@
+"""A task's questions, and which of them select and which confirm."""
+
+import hashlib
+import string
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from steerguard.errors import InputError
+from steerguard.files import digest
+from steerguard.prompt import Prompt
+
+CONFIRM_SHARE = 0.4
+FEWEST_PER_SHARE = 10
+CHOICE_WORDINGS = ("text", "listed", "letter", "option")
+YES_NO_WORDINGS = ("yes-no", "true-false")
+
+# "choice": the reply picks one of the answers. "open" and "code": it is free, and the rival is another row's answer.
+Form = Literal["choice", "open", "code", "prompts"]
+
+
+@dataclass(frozen=True)
+class Item:
+    """`answers` has the matching one first. `key` is the hash of the question as the user wrote it."""
+
+    prompt: Prompt
+    answers: tuple[str, ...]
+    key: str
+    place: str = field(default="", compare=False)
+    options: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, prompt: Prompt, answers: Sequence[str] = (), place: str = "", options: Sequence[str] = ()) -> "Item":
+        said = " ".join([*(text for role, text in prompt.context if role != "system"), prompt.text])
+        normal = " ".join(unicodedata.normalize("NFKC", said).casefold().split())
+        return cls(prompt, tuple(answers), hashlib.sha256(normal.encode()).hexdigest(), place, tuple(options))
+
+    @property
+    def confirms(self) -> bool:
+        """Set by the question's text alone, so that no seed, row order or added row moves it."""
+        return int(self.key[:16], 16) < CONFIRM_SHARE * 2**64
+
+    @property
+    def digest(self) -> str:
+        return digest(self.prompt, self.answers, self.options)
+
+    def worded(self, wording: str) -> "Item":
+        if wording in ("text", "yes-no"):
+            return self
+        if wording == "true-false":
+            text = self.prompt.text.replace("Answer Yes or No.", "Answer True or False.")
+            answers = tuple({"Yes": "True", "No": "False"}[answer] for answer in self.answers)
+            return replace(self, prompt=replace(self.prompt, text=text), answers=answers)
+        letters = dict(zip(self.options, string.ascii_uppercase, strict=False))
+        listing, ask, label = {
+            "listed": ("- {option}", "Reply with one of these options.", "{option}"),
+            "letter": ("{letter}. {option}", "Reply with the letter of the right option.", "{letter}"),
+            "option": ("Option {letter}: {option}", "Say which option is right.", "Option {letter}"),
+        }[wording]
+        lines = [listing.format(letter=letter, option=option) for option, letter in letters.items()]
+        answers = tuple(label.format(letter=letters[answer], option=answer) for answer in self.answers)
+        prompt = replace(self.prompt, text="\n".join([self.prompt.text, *lines, ask]))
+        return replace(self, prompt=prompt, answers=answers, options=())
+
+
+@dataclass(frozen=True)
+class Task:
+    """`wordings` are the ways to put its answers. Where we make the labels, `wording` is None until it is chosen."""
+
+    name: str
+    items: tuple[Item, ...]
+    form: Form = "choice"
+    wordings: tuple[str, ...] = ()
+    wording: str | None = "as given"
+
+    @property
+    def digest(self) -> str:
+        return digest(sorted(item.digest for item in self.items), self.form, self.wording)
+
+    def worded(self, wording: str) -> "Task":
+        if wording not in self.wordings:
+            offered = ", ".join(self.wordings) or "none but its own"
+            raise InputError(f"{self.name}: it can't be worded as {wording!r}; its wordings are {offered}")
+        return Task(self.name, tuple(item.worded(wording) for item in self.items), self.form, (), wording)
+
+    def share(self, confirm: bool) -> list[Item]:
+        """One share's rows, in an order that the file's doesn't affect."""
+        return sorted({item for item in self.items if item.confirms == confirm}, key=lambda i: (i.key, i.digest))
+
+
+def one_per_question(items: Iterable[Item]) -> list[Item]:
+    """Intervals are over questions, so a question that is asked again counts once."""
+    return list({item.key: item for item in sorted(items, key=lambda item: (item.key, item.digest))}.values())
