@@ -1,0 +1,3 @@
+from steerguard.cli import main
+
+main()

@@ -1,0 +1,44 @@
+"""The default bases that a guard has fitted, kept in memory and in the user's cache folder."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from steerguard.engine.session import Session
+from steerguard.errors import InputError
+from steerguard.extraction.basis import FitPlan, fit_basis
+from steerguard.files import digest
+from steerguard.subspace import Basis, Subspace
+
+
+def cache_folder() -> Path:
+    general = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("STEERGUARD_CACHE") or general / "steerguard")
+
+
+class Bases:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._key = ""
+        self._held: dict[int, Subspace] = {}
+
+    def at(self, session: Session, layers: Sequence[int]) -> Basis:
+        """The default basis at `layers`, fitting only the layers that it lacks."""
+        plan = FitPlan()
+        settings = plan.settings(session)
+        key = digest(session.key, settings, plan.rho, plan.tau, plan.m)
+        paths = {layer: cache_folder() / f"basis-{key}-L{layer}.safetensors" for layer in layers}
+        with self._lock:
+            if key != self._key:
+                self._key, self._held = key, {}
+            for layer in paths.keys() - self._held.keys():
+                with contextlib.suppress(InputError):  # absent or damaged: fit it again
+                    self._held[layer] = Basis.load(paths[layer])[layer]
+            if missing := sorted(paths.keys() - self._held.keys()):
+                self._held.update(fit_basis(session, missing, plan).layers)
+                for layer in missing:
+                    with contextlib.suppress(OSError):  # a read-only home costs only a refit
+                        Basis(session.stamp, settings, {layer: self._held[layer]}).save(paths[layer])
+            return Basis(session.stamp, settings, {layer: self._held[layer] for layer in layers})

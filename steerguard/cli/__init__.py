@@ -1,0 +1,51 @@
+"""The command line: parse, call, print. Commands import the library when they run, so `--help` needs no torch."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from steerguard import __version__
+from steerguard.cli import choosing, researching, serving, vectors
+from steerguard.errors import InputError, ServerError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (
+    choosing.demo,
+    choosing.build,
+    choosing.fit,
+    choosing.rank,
+    vectors.repair,
+    serving.export,
+    serving.verify,
+    vectors.generate,
+    vectors.inspect,
+    researching.diagnose,
+    researching.align,
+    researching.report,
+):
+    app.command(cls=researching.ManyTasks)(command)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"steerguard {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_version, help="Print the version.")] = False,
+) -> None:
+    """Choose, repair and export steering vectors, or learn that none works."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Exit 2 for bad input or a server that can't be used, and 1 for a full disk or memory."""
+    try:
+        app(arguments, prog_name="steerguard")
+    except (InputError, ServerError, OSError, MemoryError) as error:
+        from steerguard.cli.output import complain
+
+        complain(error)
+        sys.exit(2 if isinstance(error, InputError | ServerError | PermissionError) else 1)

@@ -1,0 +1,111 @@
+"""The options that several commands share, and their parsing."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from steerguard.errors import InputError, blaming
+
+if TYPE_CHECKING:
+    from steerguard.guard import SteerGuard
+    from steerguard.ranking.readouts import Readout
+    from steerguard.stamp import Shape
+    from steerguard.vector import SteeringVector
+
+Model = Annotated[str, typer.Option(help="A hub name or a folder.", show_default=False)]
+OtherModel = Annotated[str | None, typer.Option("--model", help="A hub name or a folder.")]
+TaskFile = Annotated[str, typer.Option("--task", help="JSON Lines, JSON or CSV; a benchmark's name; or hf:OWNER/NAME.")]
+Layers = Annotated[str, typer.Option(help="0-based decoder blocks, such as 10,15 or 10-15.")]
+Layer = Annotated[int | None, typer.Option(help="The block for vector files that don't say theirs.")]
+OutFolder = Annotated[Path, typer.Option("--out", help="The folder to write.")]
+OutFile = Annotated[Path, typer.Option("--out", help="The file to write.")]
+Run = Annotated[Path, typer.Argument(help="A run's folder.")]
+Vector = Annotated[Path, typer.Argument(help="A file that holds one vector.")]
+BasisFile = Annotated[
+    Path | None, typer.Option("--basis", help="A basis from `fit`. By default one is fitted and cached.")
+]
+Columns = Annotated[
+    str | None, typer.Option(help="Map our columns to the task's: prompt=text,chosen=good,rejected=bad.")
+]
+System = Annotated[str | None, typer.Option(help="A system prompt for rows without one.")]
+Wording = Annotated[str | None, typer.Option(help="How choices are put: text, listed, letter, option or best.")]
+Tasks = Annotated[list[str] | None, typer.Option(help="Two or more task files, folders or benchmark names.")]
+Data = Annotated[Path | None, typer.Option(help="A folder with benchmarks as NAME.jsonl, in place of the hub.")]
+Rho = Annotated[float, typer.Option(help="The share of variance that the components keep.")]
+Tau = Annotated[float | None, typer.Option(help="The share of a task's variance that counts as used. Default: 3/k.")]
+M = Annotated[int | None, typer.Option("--m", help="How many tasks must use a component. Default: all.")]
+Top = Annotated[int | None, typer.Option(help="Repair with this many top components, in place of the shared ones.")]
+ReadoutSpec = Annotated[str | None, typer.Option("--readout", help="Score replies: `extracted`, or FILE.py:FUNCTION.")]
+Split = Annotated[bool, typer.Option("--split", help="Take a vector of several layers layer by layer.")]
+Temperature = Annotated[float, typer.Option(help="0 is greedy.")]
+Seed = Annotated[int, typer.Option(help="It never moves the split of the questions.")]
+Device = Annotated[
+    str | None, typer.Option(help="cpu, cuda, cuda:1, or auto for all GPUs. Default: a GPU if there is one.")
+]
+Dtype = Annotated[str | None, typer.Option(help="float32, bfloat16 or float16. Default: bfloat16 on a GPU.")]
+Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of the model.")]
+Remote = Annotated[bool, typer.Option("--remote", help="Run on NDIF, with no weights here.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace what is already there.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+
+
+def open_guard(
+    model: str, device: str | None = None, dtype: str | None = None, revision: str | None = None, remote: bool = False
+) -> "SteerGuard":
+    from steerguard.cli.output import Bars
+    from steerguard.engine.loading import silence
+    from steerguard.guard import SteerGuard
+
+    silence()
+    return SteerGuard(model, remote=remote, device=device, dtype=dtype, revision=revision, progress=Bars())
+
+
+def whole_numbers(option: str, text: str) -> list[int]:
+    from steerguard.formats.manifest import numbers
+
+    with blaming(option):
+        return list(numbers(text))
+
+
+def names(text: str) -> list[str]:
+    return [name.lower() for name in re.split(r"[,;\s]+", text) if name]
+
+
+def mapping(text: str | None) -> dict[str, str] | None:
+    pairs = [part.split("=", 1) for part in text.split(",") if part.strip()] if text else []
+    if any(len(pair) != 2 for pair in pairs):
+        raise InputError(f"--columns is {text!r}; write it as prompt=text,chosen=good,rejected=bad")
+    return dict(pairs) or None
+
+
+def window(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    if len(parts := whole_numbers("--window", text)) != 2 or "-" in text:
+        raise InputError(f"--window is {text!r}; write it as START,LENGTH")
+    return parts[0], parts[1]
+
+
+def readout(spec: str | None, words: str | None = None) -> "Readout | None":
+    from steerguard.files import read_text
+    from steerguard.ranking.readouts import WordList, load_readout
+
+    if words is None:
+        return load_readout(spec) if spec else None
+    if spec:
+        raise InputError("give --words or --readout, not both")
+    if "," not in words and (words.endswith((".txt", ".csv")) or Path(words).is_file()):
+        with blaming(words):
+            words = read_text(Path(words))
+    return WordList(word.strip().strip('"') for word in re.split(r"[,;\t\n]", words))
+
+
+def one_vector(path: Path, shape: "Shape", layer: int | None) -> "SteeringVector":
+    from steerguard.formats import load_vectors
+
+    vectors = load_vectors(path, shape, layer)
+    if len(vectors) > 1:
+        raise InputError(f"{path}: it holds {len(vectors)} vectors, and this command takes one")
+    return vectors[0]

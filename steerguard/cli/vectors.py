@@ -1,0 +1,188 @@
+"""repair, generate and inspect."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from steerguard.cli import options as o
+from steerguard.errors import InputError, blaming
+
+if TYPE_CHECKING:
+    from steerguard.subspace import Basis
+    from steerguard.tasks import Task
+    from steerguard.vector import SteeringVector
+
+Listing = tuple[dict[str, Any], list[Any]]
+
+
+def repair(
+    vector: o.Vector,
+    basis: Annotated[Path, typer.Option(help="A basis from `fit`.")],
+    out: o.OutFile,
+    alpha: Annotated[float, typer.Option(help="How much of the shared part to remove, from 0 to 1.")] = 1.0,
+    top: o.Top = None,
+    layer: o.Layer = None,
+    model: o.OtherModel = None,
+    force: o.Force = False,
+    as_json: o.Json = False,
+) -> None:
+    """Project the shared subspace out of a vector: v - alpha Q Q^T v."""
+    from steerguard import files
+    from steerguard.cli.output import emit
+    from steerguard.formats.native import save_vector
+    from steerguard.subspace import Basis
+
+    files.check_free(out, force, [vector, basis])
+    fitted = Basis.load(basis)
+    before = o.one_vector(vector, fitted.model, layer)
+    with blaming(basis):
+        if model:
+            fitted.check_model(o.open_guard(model).stamp)
+        elif before.model not in (None, fitted.model.name):
+            raise InputError(
+                f"this basis is for another model: it was fitted on {fitted.model.name}, and {vector} is for "
+                f"{before.model}. If those are the same weights, name them with --model"
+            )
+        after = fitted.repair(before, alpha, top)
+    if after.norm < 1e-5 * before.norm:
+        raise InputError(f"{vector}: it lies inside the subspace, so nothing is left after this repair")
+    save_vector(after, out, force)
+    facts = {"overlap": fitted.overlap(before), "chance": fitted.chance(before), "overlap_after": fitted.overlap(after)}
+    line = "Overlap {overlap:.3f} (chance {chance:.3f}) is now {overlap_after:.3f}.".format(**facts)
+    if not top and fitted.is_empty(before.layers):
+        line = "No component is shared at this vector's layers, so nothing was repaired."
+    emit(as_json, {**facts, "norm": before.norm, "norm_after": after.norm}, lines=[line, f"Wrote {out}"])
+
+
+def generate(
+    vector: o.Vector,
+    model: o.Model,
+    prompt: Annotated[list[str], typer.Option(help="Repeat it for several prompts.")],
+    strength: Annotated[float, typer.Option(help="A factor on the vector.")] = 1.0,
+    positions: Annotated[str | None, typer.Option(help="Default: the vector's own.")] = None,
+    new_tokens: Annotated[int, typer.Option("--new-tokens", "--max-new-tokens", help="The longest reply.")] = 64,
+    temperature: o.Temperature = 0.0,
+    system: o.System = None,
+    layer: o.Layer = None,
+    seed: o.Seed = 0,
+    device: o.Device = None,
+    dtype: o.Dtype = None,
+    revision: o.Revision = None,
+    remote: o.Remote = False,
+    as_json: o.Json = False,
+) -> None:
+    """Show a steered reply beside the unsteered one."""
+    from steerguard.cli.output import emit
+    from steerguard.prompt import Prompt
+    from steerguard.records.ranking import Reply
+    from steerguard.report.terminal import side_by_side
+
+    guard = o.open_guard(model, device, dtype, revision, remote)
+    steering = o.one_vector(vector, guard.shape, layer) * strength
+    prompts = [Prompt(text, (("system", system),) if system else ()) for text in prompt]
+    texts = guard.generate([None, steering], prompts, new_tokens, positions, temperature=temperature, seed=seed)
+    replies = [Reply(prompt=asked, unsteered=a, steered=b) for asked, a, b in zip(prompt, *texts, strict=True)]
+    emit(as_json, {"replies": replies}, map(side_by_side, replies))
+
+
+def inspect(
+    paths: Annotated[list[str] | None, typer.Argument(help="Vector files, folders or manifests; or one basis.")] = None,
+    model: o.OtherModel = None,
+    task: Annotated[str | None, typer.Option(help="Show how a task file is read, instead.")] = None,
+    basis: Annotated[Path | None, typer.Option(help="Also show each direction's overlap with this basis.")] = None,
+    layer: o.Layer = None,
+    split: o.Split = False,
+    columns: o.Columns = None,
+    system: o.System = None,
+    as_json: o.Json = False,
+) -> None:
+    """Show what is understood of vector files, a basis or a task, and why."""
+    from steerguard.cli.output import emit
+
+    if bool(paths) == bool(task):
+        raise InputError("give the paths to inspect, or --task")
+    if task:
+        from steerguard.tasks import load_task
+
+        emit(as_json, *_task_listing(load_task(task, o.mapping(columns), system)))
+        return
+    from steerguard.formats import load_vectors
+    from steerguard.subspace.basis import Basis, is_basis
+
+    guard = o.open_guard(model) if model else None
+    alone = Path(paths[0]) if paths and len(paths) == 1 and is_basis(Path(paths[0])) else None
+    fitted = Basis.load(source) if (source := alone or basis) else None
+    if fitted and guard:
+        with blaming(source):
+            fitted.check_model(guard.stamp)
+    if fitted and alone:
+        emit(as_json, *basis_listing(fitted))
+    else:
+        emit(as_json, *listing(load_vectors(paths or (), guard or (fitted and fitted.model), layer, split), fitted))
+
+
+def listing(vectors: list["SteeringVector"], basis: "Basis | None" = None) -> Listing:
+    """One JSON entry for each direction, and one printed row for each vector."""
+    from steerguard.records import Table
+    from steerguard.report.terminal import grid, text
+    from steerguard.report.views import layers_text
+
+    entries, rows = [], []
+    for vector in vectors:
+        facts = {name: getattr(vector, name) for name in ("kind", "origin", "positions", "alpha", "pool_size", "notes")}
+        for layer, norm in vector.norms.items():
+            entries.append({"name": vector.name, "layer": layer, "norm": norm, **facts})
+            if basis and norm:
+                entries[-1].update(overlap=basis[layer].overlap(vector[layer]), chance=basis[layer].chance)
+        overlap = {"overlap": basis.overlap(vector), "chance": basis.chance(vector)} if basis else {}
+        shown = {"name": vector.name, "layers": layers_text(list(vector.layers)), "norm": vector.norm}
+        rows.append({**shown, **overlap, "read as": vector.origin})
+    notes = [text(f"Note: {vector.name}: {note}.", "yellow") for vector in vectors for note in vector.notes]
+    title = f"{len(vectors):,} vector{'s' * (len(vectors) > 1)}"
+    return {"vectors": entries}, [
+        grid(Table.model_validate({"key": "", "title": title, "rows": rows}), most=200),
+        *notes,
+    ]
+
+
+def basis_listing(basis: "Basis") -> Listing:
+    from steerguard.records import Table
+    from steerguard.report.terminal import grid, text
+
+    rows = [
+        {"layer": n, "k": own.k, "tau": own.tau, "shared": own.size, "chance": own.chance}
+        for n, own in basis.layers.items()
+    ]
+    table = Table.model_validate({"key": "", "title": f"Shared basis of {basis.model.name}", "rows": rows})
+    empty = [
+        text(f"No component is shared at layer {n}: nothing will be repaired there.")
+        for n in basis.layers
+        if basis.is_empty([n])
+    ]
+    return {"model": basis.model, "settings": basis.settings, "layers": rows}, [grid(table, most=None), *empty]
+
+
+def _task_listing(task: "Task") -> Listing:
+    from steerguard.records import Table
+    from steerguard.report.terminal import grid
+
+    shares = ("select", "confirm")
+    items = [
+        {"prompt": i.prompt.text, "context": i.prompt.context, "answers": i.answers, "share": shares[i.confirms]}
+        for i in task.items
+    ]
+    rows = [
+        {
+            "prompt": i.prompt.text,
+            "matching": "".join(i.answers[:1]),
+            "others": " | ".join(i.answers[1:]),
+            "share": shares[i.confirms],
+        }
+        for i in task.items
+    ]
+    confirm = sum(item.confirms for item in task.items)
+    title = f"{len(rows):,} rows: {len(rows) - confirm:,} select and {confirm:,} confirm"
+    return {"form": task.form, "items": items}, [
+        grid(Table.model_validate({"key": "", "title": title, "rows": rows}), most=5)
+    ]

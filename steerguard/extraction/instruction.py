@@ -1,0 +1,65 @@
+"""Instruction vectors: the mean state with an instruction minus that without."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from steerguard.edit import BASELINE
+from steerguard.engine.session import Line, Session
+from steerguard.engine.text import Row
+from steerguard.extraction.questions import prompt_of
+from steerguard.prompt import Prompt
+from steerguard.tasks import Item, Task
+from steerguard.vector import SteeringVector
+
+_GENERATED = 16
+# (before the instruction, after it, whether it precedes the prompt)
+_PHRASINGS = (
+    ("", "\n\n", True),
+    ("\n\n", "", False),
+    ("Follow this rule in your reply: ", "\n\n", True),
+    ("\n\nImportant: ", "", False),
+)
+
+
+def instructed(prompt: Prompt, instruction: str, phrasing: int = 0) -> Prompt:
+    before, after, first = _PHRASINGS[phrasing]
+    rule = before + instruction + after
+    return replace(prompt, text=rule + prompt.text if first else prompt.text + rule)
+
+
+def instruction_vectors(
+    session: Session,
+    task: Task,
+    items: Sequence[Item],
+    instructions: Sequence[str],
+    layers: Sequence[int],
+    variants: int,
+) -> list[SteeringVector]:
+    """Per layer: read at the last prompt token, read over the first generated ones, and `variants` single phrasings."""
+    session.stage = "Reading the instruction"
+    wordings = [(text, phrasing) for phrasing in range(len(_PHRASINGS)) for text in instructions]
+    plain = [prompt_of(session, task, item, _GENERATED + 1) for item in items]
+    told = [
+        [prompt_of(session, task, replace(i, prompt=instructed(i.prompt, *wording)), _GENERATED + 1) for i in items]
+        for wording in wordings
+    ]
+    last = session.record([Row(prompt, ((),)) for own in [plain, *told] for prompt in own], layers, summary=True)
+    means = torch.stack(last)[:, :, 0].unflatten(0, (-1, len(items))).mean(1)
+    lines = [Line(BASELINE, prompt, group="plain") for prompt in plain]
+    lines += [Line(BASELINE, told[index % len(told)][index], group="told") for index in range(len(items))]
+    moments = session.moments(lines, _GENERATED, layers)
+    recipes = {"": (means[1:].mean(0) - means[0], f"at the last prompt token, over {len(wordings)} phrasings")}
+    if all(own.count for own in moments.values()):
+        generated = torch.stack([moments["told", n].mean - moments["plain", n].mean for n in layers]).float()
+        recipes["-generated"] = generated, f"over the first {_GENERATED} generated tokens"
+    for index in range(1, min(variants, len(wordings)) + 1):
+        recipes[f"-phrasing{index}"] = means[index] - means[0], "at the last prompt token, for one phrasing"
+    return [
+        SteeringVector(
+            f"instruction{suffix}-L{layer}", {layer: row}, kind="instruction", origin=f"Instruction, read {how}"
+        )
+        for suffix, (rows, how) in recipes.items()
+        for layer, row in zip(layers, rows, strict=True)
+    ]

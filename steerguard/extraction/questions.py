@@ -1,0 +1,71 @@
+"""A task's questions as one model reads them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from steerguard.edit import BASELINE
+from steerguard.engine.session import Session
+from steerguard.engine.text import Row, Tokens
+from steerguard.errors import InputError, blaming
+from steerguard.tasks import Item, Task
+from steerguard.tasks.labels import Sample
+from steerguard.tasks.task import one_per_question
+from steerguard.tasks.templates import BARE
+
+_WORDING_QUESTIONS = 24
+
+
+def row_of(session: Session, task: Task, item: Item, template: str = BARE) -> Row:
+    with blaming(f"{task.name}: {item.place}"):
+        row = session.codec.row(item.prompt.wrapped(template), item.answers)
+        if row.answers[0] in row.answers[1:]:
+            raise InputError("the matching answer and a rival are identical as tokens")
+        return row
+
+
+def prompt_of(session: Session, task: Task, item: Item, room: int, template: str = BARE) -> Tokens:
+    with blaming(f"{task.name}: {item.place}"):
+        return session.codec.prompt(item.prompt.wrapped(template), room)
+
+
+def check_rivals(task: Task) -> None:
+    if any(len(item.answers) < 2 for item in task.items):
+        raise InputError(
+            f"{task.name}: it has no answers to compare. It needs the columns prompt, chosen and rejected (--columns "
+            "maps other names); with prompts alone, rank by --words or --readout"
+        )
+
+
+def check_lengths(session: Session, task: Task, items: Sequence[Item], templates: Sequence[str], room: int) -> None:
+    """Refuse now a question that would not fit later. A token has at least a byte, so most need no tokenising."""
+    longest = max(templates, key=lambda template: (template.count(BARE), len(template)))
+    for item in items:
+        prompt = item.prompt.wrapped(longest)
+        text = "".join([prompt.text, *(turn for _, turn in prompt.context), max(item.answers, key=len, default="")])
+        if len(text.encode()) + room + 256 > session.codec.context:
+            prompt_of(session, task, item, room, longest)
+            if item.answers:
+                row_of(session, task, item, longest)
+
+
+def margins(scores: Sequence[np.ndarray]) -> np.ndarray:
+    """log p(matching) − log p(best other)."""
+    return np.array([own[0] - own[1:].max() for own in scores])
+
+
+def settle_wording(session: Session, task: Task, wording: str | None = None) -> Task:
+    """Where we word the labels, take the wording with the best unsteered accuracy on the select share."""
+    if wording not in (None, "best"):
+        return task.worded(wording)
+    if not task.wordings or (task.wording is not None and wording is None):
+        return task
+    session.stage = "Wording the answers"
+    options = [task.worded(name) for name in task.wordings]
+    for option in options:
+        check_lengths(session, option, option.share(confirm=False), [BARE], 0)
+    samples = [Sample.of(one_per_question(option.share(confirm=False))).head(_WORDING_QUESTIONS) for option in options]
+    cells = [(BASELINE, row_of(session, task, item)) for sample in samples for item in sample.items]
+    right = np.split(margins(session.score(cells)) > 0, np.cumsum([len(sample) for sample in samples])[:-1])
+    accuracies = [sample.weights() @ own if len(sample) else -1.0 for sample, own in zip(samples, right, strict=True)]
+    return options[int(np.argmax(np.round(accuracies, 9)))]

@@ -1,0 +1,314 @@
+"""The service object: one model, its fitted bases, and every call that needs them."""
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from steerguard import runs
+from steerguard.bases import Bases
+from steerguard.diagnostics import alignment
+from steerguard.diagnostics import protocol as diagnostics
+from steerguard.edit import BASELINE, Edit
+from steerguard.engine.backend import Backend, Local
+from steerguard.engine.session import Line, Progress, Session, check_reached
+from steerguard.errors import InputError, blaming, validated
+from steerguard.extraction.basis import FitPlan, fit_basis
+from steerguard.extraction.build import BuildSettings, build_pool
+from steerguard.files import PathLike, digest
+from steerguard.formats import load_sae, load_vectors
+from steerguard.positions import Window
+from steerguard.prompt import Prompt, PromptLike
+from steerguard.ranking import protocol as ranking
+from steerguard.ranking.pool import Pool
+from steerguard.ranking.protocol import Ranking
+from steerguard.ranking.readouts import Readout, describe
+from steerguard.records.diagnostics import PARTS, QUICK, AlignResult, AlignSettings, DiagnoseResult, DiagnoseSettings
+from steerguard.records.ranking import RankSettings
+from steerguard.serving.targets import target_named
+from steerguard.serving.verify import Verification, verify
+from steerguard.stamp import Stamp
+from steerguard.subspace import Basis
+from steerguard.tasks import TaskLike, load_task
+from steerguard.tasks.embedded import suite
+from steerguard.tasks.loading import load_tasks
+from steerguard.vector import SteeringVector
+
+
+class SteerGuard:
+    """`model` is a hub name, a folder, or your own (model, tokenizer), which is left as it is.
+
+    With `remote`, the model runs on NDIF and no weights are loaded here. `progress(stage, done, total)` is called as
+    work goes on. One guard serves any number of calls and threads.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any = None,
+        *,
+        remote: bool = False,
+        device: str | None = None,
+        dtype: str | None = None,
+        revision: str | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        source = model if tokenizer is None else (model, tokenizer)
+        if not isinstance(source, str | os.PathLike | tuple | list):
+            raise InputError("give a hub name, a folder, or your model together with its tokenizer")
+        self._backend: Backend
+        if remote:
+            from steerguard.engine.remote import Remote
+
+            self._backend = Remote(source, revision, device, dtype)
+        else:
+            self._backend = Local(source, revision, device, dtype)
+        self.shape, self.tokenizer = self._backend.shape, self._backend.tokenizer
+        self._progress, self._bases = progress, Bases()
+
+    @property
+    def model(self) -> Any:
+        """The transformers model, for `steer`."""
+        if not isinstance(self._backend, Local):
+            raise InputError("this needs the model's weights, which a remote run doesn't have; run it on a local model")
+        return self._backend.model
+
+    @property
+    def stamp(self) -> Stamp:
+        """The model's identity, as bases and results record it."""
+        return self._backend.identify()[0]
+
+    def logprobs(
+        self,
+        vectors: Sequence[SteeringVector | None],
+        prompts: Sequence[PromptLike],
+        answers: Sequence[Sequence[str]],
+        positions: str = "decode",
+        chat: bool | None = False,
+        window: Window | None = None,
+    ) -> np.ndarray:
+        """Summed log-probabilities as [vector, prompt, answer]. `answers[i]` lists prompt i's answers.
+
+        A vector of None is the unsteered model. Where a prompt has fewer answers than others, the rest is NaN.
+        """
+        if len(prompts) != len(answers) or isinstance(prompts, str) or any(isinstance(own, str) for own in answers):
+            raise InputError("answers must hold one list of answers for each prompt")
+        session, rows = self._session("Scoring"), []
+        for index, (prompt, own) in enumerate(zip(prompts, answers, strict=True)):
+            with blaming(f"prompt {index}"):
+                rows.append(session.codec.row(Prompt.of(prompt), own, chat))
+        edits = [self._edit(vector, positions, window) for vector in vectors]
+        cells = [(edit, row) for edit in edits for row in rows]
+        check_reached(cells)
+        result = np.full((len(cells), max(map(len, answers), default=0)), np.nan)
+        for index, own_scores in enumerate(session.score(cells)):
+            result[index, : len(own_scores)] = own_scores
+        return result.reshape(len(edits), len(rows), result.shape[1])
+
+    def generate(
+        self,
+        vectors: Sequence[SteeringVector | None],
+        prompts: Sequence[PromptLike],
+        new_tokens: int = 64,
+        positions: str | None = None,
+        window: Window | None = None,
+        chat: bool | None = None,
+        temperature: float = 0.0,
+        seed: int = 0,
+    ) -> list[list[str]]:
+        """Replies as [vector][prompt], at each vector's own positions unless others are given. None is unsteered."""
+        if new_tokens < 1 or not temperature >= 0 or isinstance(prompts, str):
+            raise InputError(
+                "generating needs a list of prompts, at least one new token, and a temperature of 0 or more"
+            )
+        session = self._session("Generating")
+        tokens = [session.codec.prompt(Prompt.of(prompt), new_tokens, chat) for prompt in prompts]
+        edits = [self._edit(vector, positions, window) for vector in vectors]
+        if any(edit.first_step >= new_tokens for edit in edits):
+            raise InputError(f"the edit reaches no position in a reply of {new_tokens} tokens")
+        replies = iter(session.generate([Line(e, own, seed) for e in edits for own in tokens], new_tokens, temperature))
+        return [[session.codec.text(next(replies)) for _ in tokens] for _ in edits]
+
+    def dose(
+        self, vectors: Sequence[SteeringVector], budget: float = 0.1, positions: str = "decode"
+    ) -> list[SteeringVector]:
+        """Each vector scaled to `budget` nats of damage, as a ranking would, or to the median state's norm."""
+        return ranking.dosed(
+            self._session("Dosing"), vectors, validated(RankSettings, {"budget": budget, "positions": positions})
+        )
+
+    def fit(
+        self,
+        layers: Iterable[int],
+        tasks: Iterable[TaskLike] | None = None,
+        data: PathLike | None = None,
+        **plan: Any,
+    ) -> Basis:
+        """The decode-shared basis at `layers`, on the embedded prompts or on two or more `tasks` of your own.
+
+        `plan` takes rho, tau, m, prompts, tokens, temperature and seed.
+        """
+        layers = sorted(set(layers))
+        self.shape.check_layers(layers)
+        if not layers:
+            raise InputError("give at least one layer")
+        chosen = FitPlan(load_tasks(tasks, data) if tasks else suite(), **plan)
+        if chosen == FitPlan():
+            return self._bases.at(self._session(), layers)
+        return fit_basis(self._session(), layers, chosen)
+
+    def build(
+        self,
+        task: TaskLike,
+        layers: Iterable[int] = (),
+        methods: Iterable[str] | None = None,
+        instruction: str | Sequence[str] = (),
+        sae: PathLike | None = None,
+        **settings: Any,
+    ) -> list[SteeringVector]:
+        """Candidates from the task's select share. `settings` are the other fields of `BuildSettings`."""
+        instructions = [instruction] if isinstance(instruction, str) else instruction
+        given = {"layers": tuple(layers), "methods": methods and tuple(methods), "instructions": instructions}
+        chosen = validated(BuildSettings, {**given, **settings})
+        coder = load_sae(sae, self.shape, chosen.layers[0] if len(chosen.layers) == 1 else None) if sae else None
+        return build_pool(self._session(), load_task(task), chosen, coder)
+
+    def rank(
+        self,
+        vectors: Iterable[SteeringVector] | PathLike,
+        task: TaskLike,
+        *,
+        out: PathLike | None = None,
+        force: bool = False,
+        basis: Basis | PathLike | None = None,
+        readout: Readout | None = None,
+        **settings: Any,
+    ) -> Ranking:
+        """Choose the vector to deploy, or none. `settings` are the fields of `RankSettings`.
+
+        With `out`, the result and the report go to that folder, and so does finished work, from which a rerun resumes.
+        """
+        chosen, loaded = _rank_settings(settings), load_task(task)
+        members = load_vectors(vectors, self) if isinstance(vectors, str | os.PathLike) else list(vectors)
+        pool = Pool.of(members, self.shape, chosen.strength != "given", chosen.both_signs)
+        for vector in pool.distinct if chosen.target else ():
+            target_named(chosen.target or "").check_layers(vector)
+        session = self._session()
+        ranking.check(session, loaded, pool, readout, chosen)
+        given = self._given_basis(session, basis, pool.layers)
+        contents = sorted((vector.name, vector.digest, vector.pool_size) for vector in members)
+        inputs = digest(
+            session.key,
+            session.codec.template,
+            contents,
+            loaded.digest,
+            chosen,
+            describe(readout),
+            given and given.digest,
+        )
+
+        def basis_at(layers: Sequence[int]) -> Basis | None:
+            return given or (self._bases.at(session, layers) if any(chosen.alphas) else None)
+
+        with runs.working(out, inputs, force) as session.store:
+            result, worded = ranking.rank(session, loaded, pool, readout, chosen, basis_at)
+            result.inputs = inputs
+            if out is not None:
+                runs.save(out, result, worded)
+        return Ranking(result)
+
+    def diagnose(
+        self,
+        layers: Iterable[int],
+        tasks: Iterable[TaskLike] | None = None,
+        *,
+        out: PathLike | None = None,
+        force: bool = False,
+        full: bool = False,
+        only: Iterable[str] | None = None,
+        data: PathLike | None = None,
+        vector: SteeringVector | None = None,
+        vector_task: TaskLike | None = None,
+        **settings: Any,
+    ) -> DiagnoseResult:
+        """Test H1 to H3 at each of `layers`. With `vector` and its `vector_task`, also diagnose its repair."""
+        parts = tuple(only) if only else PARTS if full else QUICK
+        chosen = validated(DiagnoseSettings, {"layers": tuple(dict.fromkeys(layers)), "parts": parts, **settings})
+        loaded = load_tasks(tasks, data) if tasks else suite()
+        repair = None if vector_task is None else load_task(vector_task)
+        session = self._session()
+        diagnostics.check(session, loaded, chosen, vector, repair)
+        contents = (
+            [(name, task.digest) for name, task in loaded.items()],
+            vector and vector.digest,
+            repair and repair.digest,
+        )
+        inputs = digest(session.key, session.codec.template, contents, chosen)
+        with runs.working(out, inputs, force) as session.store:
+            result = diagnostics.diagnose(session, loaded, chosen, vector, repair)
+            result.inputs = inputs
+            if out is not None:
+                runs.save(out, result)
+        return result
+
+    def align(
+        self,
+        *,
+        out: PathLike | None = None,
+        force: bool = False,
+        basis: Basis | PathLike | None = None,
+        **settings: Any,
+    ) -> AlignResult:
+        """Weight-space alignment between heads, within them, and with the shared basis. It needs local weights."""
+        chosen, model, session = validated(AlignSettings, settings), self.model, self._session()
+        self.shape.check_layers([*(chosen.layers or ()), chosen.basis_layer or 0])
+        given = self._given_basis(session, basis, [] if chosen.basis_layer is None else [chosen.basis_layer])
+        layer = chosen.basis_layer
+        if layer is None:
+            layer = min(given.layers) if given else self.shape.depth // 3
+        heads = alignment.heads_of(model, chosen, self.shape.depth)
+        inputs = digest(session.key, chosen, given and given.digest)
+        with runs.working(out, inputs, force) as session.store:
+            result = alignment.align(session, heads, (given or self._bases.at(session, [layer]))[layer], layer, chosen)
+            result.inputs = inputs
+            if out is not None:
+                runs.save(out, result)
+        return result
+
+    def verify(self, vector: SteeringVector, url: str, key: str | None = None) -> Verification:
+        """Whether the llama.cpp server at `url` applies `vector` as it was measured."""
+        return verify(self._session(), vector, url, key)
+
+    def _session(self, stage: str = "Running") -> Session:
+        return Session(self._backend, self._progress, stage)
+
+    def _edit(self, vector: SteeringVector | None, positions: str | None, window: Window | None) -> Edit:
+        if vector is None:
+            return BASELINE
+        vector.check_fits(self.shape)
+        return Edit.steering(vector, positions, window)
+
+    def _given_basis(self, session: Session, basis: Basis | PathLike | None, layers: Sequence[int]) -> Basis | None:
+        """The user's basis, checked against the model, and completed with default fits at the layers that it lacks."""
+        if basis is None:
+            return None
+        loaded = basis if isinstance(basis, Basis) else Basis.load(basis)
+        with blaming("the basis" if loaded is basis else basis):
+            loaded.check_model(session.stamp)
+        missing = [layer for layer in layers if layer not in loaded.layers]
+        fitted = self._bases.at(session, missing).layers if missing else {}
+        return Basis(loaded.model, loaded.settings, {**loaded.layers, **fitted})
+
+
+def _rank_settings(given: dict[str, Any]) -> RankSettings:
+    """With a target, the positions default to that engine's, and must be ones that it can steer."""
+    if not given.get("target"):
+        return validated(RankSettings, given)
+    target = target_named(given["target"])
+    settings = validated(RankSettings, {"positions": target.positions[0], **given, "target": target.name})
+    if not target.can_steer(settings.positions, settings.window):
+        raise InputError(
+            f"{target.name} steers only {' or '.join(map(repr, target.positions))} positions, with no window"
+        )
+    return settings

@@ -1,0 +1,1 @@
+"""The ranking protocol: dose, race, repair, confirm."""

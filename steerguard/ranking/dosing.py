@@ -1,0 +1,95 @@
+"""Scale vectors to equal damage: the mean KL(unsteered ‖ steered) per token along the model's own neutral replies."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from steerguard.edit import BASELINE, Edit
+from steerguard.engine.session import Line, Session
+from steerguard.engine.text import Row
+from steerguard.positions import Window
+from steerguard.tasks.embedded import neutral_prompts
+from steerguard.vector import SteeringVector
+
+PROMPTS, TOKENS = 6, 20
+TOLERANCE = 0.1
+_ROUNDS = 8
+
+
+@dataclass(frozen=True)
+class Dosed:
+    """A vector at its strength. `damage` is None where it was not measured, and NaN where the model gave NaN."""
+
+    vector: SteeringVector
+    damage: float | None = None
+
+
+class Doser:
+    def __init__(self, session: Session, layers: Sequence[int], positions: str, window: Window | None) -> None:
+        self._session, self._positions, self._window = session, positions, window
+        session.stage = "Writing neutral replies"
+        # A window that opens late still needs tokens inside it.
+        tokens = TOKENS + (window[0] if window else 0)
+        prompts = [session.codec.prompt(prompt, tokens) for prompt in neutral_prompts()[:PROMPTS]]
+        replies = session.generate([Line(BASELINE, prompt) for prompt in prompts], tokens)
+        self._rows = [Row(prompt, (reply,)) for prompt, reply in zip(prompts, replies, strict=True)]
+        self._tokens = sum(map(len, replies))
+        # From step 0 on, which leaves out the first token and its enormous norm.
+        norms = torch.cat(session.record(self._rows, layers), dim=1).norm(dim=-1).median(dim=1).values
+        self.state_norms = dict(zip(layers, norms.tolist(), strict=True))
+
+    def edit(self, vector: SteeringVector) -> Edit:
+        return Edit.steering(vector, self._positions, self._window)
+
+    def damage(self, vectors: Sequence[SteeringVector]) -> np.ndarray:
+        cells = [(edit, row) for edit in map(self.edit, vectors) for row in self._rows]
+        return self._session.divergence(cells).reshape(len(vectors), len(self._rows)).sum(1) / self._tokens
+
+    def measured(self, vectors: Sequence[SteeringVector]) -> list[Dosed]:
+        return [Dosed(vector, float(kl)) for vector, kl in zip(vectors, self.damage(vectors), strict=True)]
+
+    def ceiling(self, unit: SteeringVector) -> float:
+        """The dose at which some layer's part is as long as that layer's median state."""
+        return min(self.state_norms[layer] / norm for layer, norm in unit.norms.items() if norm)
+
+    def dose(
+        self, vectors: Sequence[SteeringVector], budget: float, starts: Sequence[float] | None = None
+    ) -> list[Dosed]:
+        """Each vector within 10% of `budget`, or at its ceiling. One that won't settle stays under the budget."""
+        units = [vector.unit() for vector in vectors]
+        ceilings = [self.ceiling(unit) for unit in units]
+        guesses = starts or [
+            min(c, 0.25 * self.state_norms[min(u.layers)]) for c, u in zip(ceilings, units, strict=True)
+        ]
+        pending = {index: min(guess, ceilings[index]) for index, guess in enumerate(guesses)}
+        trials: list[list[tuple[float, float]]] = [[] for _ in units]
+        for _ in range(_ROUNDS):
+            if not pending:
+                break
+            for index, kl in zip(list(pending), self.damage([units[i] * d for i, d in pending.items()]), strict=True):
+                dose = pending.pop(index)
+                trials[index].append((dose, float(kl)))
+                settled = abs(kl / budget - 1) <= TOLERANCE or (kl < budget and dose >= ceilings[index])
+                if not settled and (math.isfinite(kl) or len(trials[index]) < 3):
+                    pending[index] = min(_next_dose(trials[index], budget), ceilings[index])
+        best = [_best_trial(own, budget) for own in trials]
+        return [Dosed(unit * dose, kl) for unit, (dose, kl) in zip(units, best, strict=True)]
+
+
+def _next_dose(trials: list[tuple[float, float]], budget: float) -> float:
+    """KL grows about as the square of the dose; a second trial gives the actual power."""
+    dose, kl = trials[-1]
+    if not kl > 1e-9:
+        return dose * (8 if math.isfinite(kl) else 1 / 8)
+    power = 2.0
+    if len(trials) > 1 and trials[-2][1] > 1e-9 and trials[-2][0] != dose:
+        power = min(max(math.log(kl / trials[-2][1]) / math.log(dose / trials[-2][0]), 0.7), 4.0)
+    return dose * min(max((budget / kl) ** (1 / power), 1 / 16), 16)
+
+
+def _best_trial(trials: list[tuple[float, float]], budget: float) -> tuple[float, float]:
+    within = [trial for trial in trials if trial[1] <= budget * (1 + TOLERANCE)]
+    return within[-1] if within else min(trials)

@@ -1,0 +1,9 @@
+"""What a run leaves in result.json: enough to rebuild every table and plot with no model."""
+
+from steerguard.records.base import Record, Table
+from steerguard.records.diagnostics import AlignResult, DiagnoseResult
+from steerguard.records.ranking import RankResult
+
+Result = RankResult | DiagnoseResult | AlignResult
+
+__all__ = ["AlignResult", "DiagnoseResult", "RankResult", "Record", "Result", "Table"]

@@ -1,0 +1,1 @@
+"""Records to the terminal, to HTML and to CSV. Nothing is measured here, and users' text stays text."""

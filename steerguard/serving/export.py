@@ -1,0 +1,32 @@
+"""Write a ranking's leader for an engine, with a side file that says what it was measured to do."""
+
+import hashlib
+from pathlib import Path
+
+from steerguard import files
+from steerguard.formats import native, side_file
+from steerguard.formats.side_file import SideFile
+from steerguard.ranking.protocol import Ranking
+from steerguard.serving.targets import Served, Target
+
+
+def write_export(ranking: Ranking, target: Target, path: Path) -> SideFile:
+    result, vector, verdict = ranking.result, ranking.best, ranking.verdict
+    served = Served(vector, path.absolute(), result.model.name, result.model_type, result.model.depth)
+    content = target.encode(served)
+    side = SideFile(
+        sha256=hashlib.sha256(content).hexdigest(),
+        format=target.name,
+        model=result.model.name,
+        layers=list(vector.layers),
+        positions=vector.positions,
+        verdict=verdict.status,
+        effect=verdict.effect,
+        chance=verdict.chance,
+        damage=verdict.damage,
+        serve=target.serve(served),
+        facts=native.facts_of(vector),
+    )
+    files.write(path, content)
+    files.write(side_file.path_for(path), side.model_dump_json(indent=1))
+    return side

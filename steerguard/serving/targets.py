@@ -1,0 +1,126 @@
+"""The engines that a vector can be exported to: what each can steer, its file, and how it is served."""
+
+import json
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from steerguard.errors import InputError
+from steerguard.formats import control_vector, hotwire, native, vllm_lens
+from steerguard.positions import SPANS, Window
+from steerguard.vector import SteeringVector
+
+
+@dataclass(frozen=True)
+class Served:
+    vector: SteeringVector
+    path: Path
+    model: str
+    model_type: str
+    depth: int
+
+
+@dataclass(frozen=True)
+class Target:
+    """`positions` lists what the engine can steer, its usual mode first."""
+
+    name: str
+    suffix: str
+    positions: tuple[str, ...]
+    encode: Callable[[Served], bytes]
+    serve: Callable[[Served], str]
+    lowest_layer: int = 0
+
+    def can_steer(self, positions: str, window: Window | None) -> bool:
+        return positions in self.positions and (window is None or self.name == "safetensors")
+
+    def check_layers(self, vector: SteeringVector) -> None:
+        if min(vector.layers) < self.lowest_layer:
+            raise InputError(f"{vector.label}: {self.name} can't steer block 0, and would drop the whole file")
+
+    def check_path(self, path: Path) -> None:
+        if self.name in ("easysteer", "hotwire") and path.suffix != self.suffix:
+            raise InputError(f"{path}: {self.name} loads only files that end in {self.suffix}")
+        if self.name == "llama.cpp" and "," in str(path.absolute()):
+            raise InputError(f"{path}: llama.cpp splits its file argument at commas; choose a path without one")
+
+
+def _python(served: Served) -> str:
+    return (
+        "from steerguard import load_vectors, steer\n"
+        f"with steer(model, load_vectors({str(served.path)!r})[0]):\n"
+        "    model.generate(...)"
+    )
+
+
+def _llama_cpp(served: Served) -> str:
+    return f"llama-server -m MODEL.gguf --control-vector {shlex.quote(str(served.path))}"
+
+
+def _request(served: Served, fields: dict[str, Any]) -> str:
+    body = {"model": served.model, "messages": [{"role": "user", "content": "Hello"}], **fields}
+    url = "http://localhost:8000/v1/chat/completions"
+    return f"curl {url} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}"
+
+
+def _easysteer(served: Served) -> str:
+    modes: dict[str, Any] = {"all": {"prompt": "all"}, "decode": {"prompt_positions": [-1]}, "generated": {}}
+    prompt = modes[served.vector.positions]
+    entry = {"source": str(served.path), "scale": 1.0, "layers": list(served.vector.layers), "normalize": False}
+    steering = {"vectors": [{**entry, "apply": {**prompt, "generation": "all"}}]}
+    return f"vllm serve {shlex.quote(served.model)} --enable-steer-vector\n{_request(served, {'steering': steering})}"
+
+
+def _vllm_lens(served: Served) -> str:
+    # The vector is the request's own text, so jq puts the file into it.
+    body = (
+        '{model: $model, messages: [{role: "user", content: "Hello"}], vllm_xargs: {apply_steering_vectors: $vector}}'
+    )
+    model, path = shlex.quote(served.model), shlex.quote(str(served.path))
+    return (
+        f"vllm serve {model}\njq -n --arg model {model} --rawfile vector {path} {shlex.quote(body)} | "
+        "curl http://localhost:8000/v1/chat/completions -H 'Content-Type: application/json' -d @-"
+    )
+
+
+def _hotwire(served: Served) -> str:
+    decode_only = served.vector.positions == "generated"
+    spec = [
+        {"id": served.path.stem, "layer": n, "scale": 1.0, "decode_only": decode_only} for n in served.vector.layers
+    ]
+    # Past its slots, or on a prefix cached without the vector, hotwire answers unsteered.
+    settings = f"HOTWIRE_VECTORS={shlex.quote(str(served.path))} HOTWIRE_SLOTS={max(16, len(spec))}"
+    start = f"{settings} vllm serve {shlex.quote(served.model)} --no-enable-prefix-caching"
+    return f"{start}\n{_request(served, {'vllm_xargs': {'hotwire': json.dumps(spec)}})}"
+
+
+def _gguf(served: Served) -> bytes:
+    return control_vector.encode(served.vector, served.model_type)
+
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("safetensors", ".safetensors", tuple(SPANS), lambda served: native.encode(served.vector), _python),
+        Target("llama.cpp", ".gguf", ("all",), _gguf, _llama_cpp, lowest_layer=1),
+        Target("easysteer", ".gguf", ("decode", "all", "generated"), _gguf, _easysteer),
+        Target("vllm-lens", ".json", ("all",), lambda served: vllm_lens.encode(served.vector), _vllm_lens),
+        Target("hotwire", ".pt", ("all", "generated"), lambda s: hotwire.encode(s.vector, s.depth), _hotwire),
+    )
+}
+
+
+def target_named(name: str) -> Target:
+    letters = "".join(filter(str.isalnum, name.lower())).replace("gguf", "llamacpp")
+    for target in TARGETS.values():
+        if letters == "".join(filter(str.isalnum, target.name)):
+            return target
+    raise InputError(f"there is no target {name!r}; choose from {', '.join(TARGETS)} (gguf means llama.cpp)")
+
+
+def target_for(path: Path, ranked_for: str | None) -> Target:
+    """With no format named: the engine that was ranked for, unless the file's ending names another."""
+    ranked = target_named(ranked_for or "safetensors")
+    return next((target for target in (ranked, *TARGETS.values()) if target.suffix == path.suffix.lower()), ranked)
