@@ -44,11 +44,11 @@ class Bars:
     def __init__(self) -> None:
         self._console = Console(stderr=True, highlight=False)
         self._started = self._shown = time.monotonic()
-        self._stage = ""
+        self._stage = self._finished = ""
 
     def __call__(self, stage: str, done: int, total: int) -> None:
         now, live = time.monotonic(), self._console.is_terminal
-        if not live and (not done or (done < total or stage == self._stage) and now - self._shown < 30):
+        if not live and (not done or (done < total or stage == self._finished) and now - self._shown < 30):
             return
         filled = _WIDTH * done // total
         bar = "#" * filled + "." * (_WIDTH - filled)
@@ -56,4 +56,4 @@ class Bars:
         # The cursor rests below the bar, so whatever is printed next starts on a fresh line.
         redraw = "\x1b[F\x1b[K" if live and stage == self._stage else ""
         print(redraw + line[: self._console.width - 1 if live else None], file=self._console.file, flush=True)
-        self._stage, self._shown = stage, now
+        self._stage, self._shown, self._finished = stage, now, stage if done == total else ""

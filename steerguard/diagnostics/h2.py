@@ -62,9 +62,8 @@ def causality(site: Site) -> tuple[Hypothesis, list[Table]]:
                 "p (shared costs more)": None if name == SHARED else outcome.p(SHARED, outcome.pooled, name),
             }
         )
-    note = (
-        f"Pooled over {', '.join(outcome.pooled)}. Unedited accuracy is {outcome.accuracy(BASE, outcome.pooled):.1%}."
-    )
+    accuracy = outcome.accuracy(BASE, outcome.pooled)
+    note = f"Pooled over {', '.join(outcome.pooled)}. Unedited accuracy is {accuracy:.1%}."
     tables = [Table(key="h2-arms", title="Ablation against controls", note=note, rows=rows), _by_task(outcome)]
     return decide(outcome, controls), tables
 

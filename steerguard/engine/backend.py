@@ -15,6 +15,7 @@ import torch
 import transformers
 
 from steerguard.engine import anatomy, loading
+from steerguard.engine.head import tile_head
 from steerguard.engine.hooks import remove_steering
 from steerguard.engine.text import Codec
 from steerguard.errors import InputError
@@ -147,6 +148,7 @@ class Local(Backend):
         if self._traced is None or self._traced[0] != state:
             model = anatomy.twin(self.model)
             remove_steering(model)
+            tile_head(model)
             model.generation_config = transformers.GenerationConfig()
             where = {} if getattr(model, "hf_device_map", None) else {"device": model.device}
             self._traced = state, TransformersModel(model, task="text-generation", tokenizer=self._tokenizer, **where)

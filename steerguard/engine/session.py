@@ -194,7 +194,7 @@ class Session:
                 key=lambda cell: ("kl" if kl else "score", cell[0].digest, cell[1]),
                 cost=cost.__getitem__,
                 work=lambda batch: _branching(batch, kl),
-                values=lambda batch, result: [result[cell].numpy().tobytes() for cell in _indexed(batch)[2]],
+                values=lambda batch, result: [np.array(result[cell]).tobytes() for cell in _indexed(batch)[2]],
             )
             found.update(zip(chosen, values, strict=True))
         return [np.frombuffer(found[index], np.float64) for index in range(len(cells))]

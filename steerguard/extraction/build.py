@@ -55,7 +55,7 @@ def build_pool(session: Session, task: Task, settings: BuildSettings, sae: SAE |
     if (distinct := len({item.key for item in sample.items})) < FEWEST_PER_SHARE:
         raise InputError(
             f"{task.name}: too few questions: {distinct} can be used in the select share, which needs "
-            f"{FEWEST_PER_SHARE}. About 40 distinct ones is enough; label answers such as Yes/No must match in both directions"
+            f"{FEWEST_PER_SHARE}. About 40 distinct ones is enough; labels such as Yes/No must match in both directions"
         )
     sample = sample.head(settings.questions)
     read = sorted({*layers, *([sae.layer] if sae else [])})

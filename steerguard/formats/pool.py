@@ -36,10 +36,8 @@ def load_vectors(
         with blaming(name):
             for path, whole in _entry(Source(_located(name), "", shape, layer)):
                 for vector in whole.split() if split else [whole]:
-                    vector.check_nonzero()
-                    if shape:
-                        vector.check_fits(shape)
-                    found[path, vector.name, *vector.norms.items()] = path, vector
+                    if vector.norm:  # a layer of a split vector may be empty
+                        found[path, vector.name, *vector.norms.items()] = path, vector
                 limits.check("candidates", len(found), limits.POOL)
     if not found:
         raise InputError("no vector file was given")
@@ -82,11 +80,18 @@ def _entry(source: Source) -> Found:
         yield from _file(source)
 
 
+def _checked(vector: SteeringVector, shape: Shape | None) -> SteeringVector:
+    vector.check_nonzero()
+    if shape:
+        vector.check_fits(shape)
+    return vector
+
+
 def _file(source: Source) -> Found:
     path = source.path.absolute()
     name = source.name or (path.parent.name if path.name in sae.WEIGHT_FILES else path.stem)
     for vector in read_file(replace(source, name=name)):
-        yield path, vector
+        yield path, _checked(vector, source.shape)
 
 
 def _folder(source: Source) -> Found:
@@ -125,4 +130,4 @@ def _manifest(source: Source) -> Found:
             layer = source.layer if entry.layer is None else entry.layer
             own = Source(path, entry.name or "", source.shape, layer, entry.layers, entry.features)
             for file, vector in _folder(own) if path.is_dir() else _file(own):
-                yield from ((file, part) for part in entry.applied(vector))
+                yield from ((file, _checked(part, source.shape)) for part in entry.applied(vector))

@@ -16,7 +16,7 @@ from steerguard.engine.jobs.forest import copies, groves, grow, inputs, passes
 from steerguard.engine.jobs.readout import answer_sums, divergence, reference_of
 
 
-def score(model: Any, layout: dict[str, Any], work: dict[str, Any], size: int) -> dict[Any, torch.Tensor]:
+def score(model: Any, layout: dict[str, Any], work: dict[str, Any], size: int) -> dict[Any, list[float]]:
     """Each cell's log-probabilities of its row's answers, or with work["kl"] its KL from edit 0 along one answer."""
     results = {}
     bundle = work["edits"]
@@ -29,23 +29,41 @@ def score(model: Any, layout: dict[str, Any], work: dict[str, Any], size: int) -
         cells = [(edit, index) for index, row in enumerate(grove) for edit in edits_of[row]]
         families = _families(bundle, cells, len(model.get(layout["blocks"])))
         lower, form = lower_states(model, layout, forest, sorted({start for start, _ in families}))
-        references = {}
+        references: dict[int, Any] = {}
         for (start, own_prompt), members in families.items():
-            for batch in passes(forest, members, size, own_prompt):
+            queue = passes(forest, members, size, own_prompt)
+            while queue:
+                batch = queue.pop(0)
                 logits, place = _upper_logits(model, layout, forest, bundle, batch, own_prompt, start, lower, form)
                 reads = [[place[edit, node] for node in path] for edit, row in batch for path in forest["paths"][row]]
-                if work["kl"]:
-                    values = []
-                    for (edit, row), read in zip(batch, reads, strict=True):
-                        if edit == 0:
-                            references[row] = reference_of(logits[read])
-                        values.append(divergence(references[row], logits[read]))
-                else:
-                    sums = answer_sums(logits, reads, [answer for _, row in batch for answer in rows[row][1]])
-                    values = list(sums.split([len(rows[row][1]) for _, row in batch]))
-                results.update({(edit, grove[row]): value for (edit, row), value in zip(batch, values, strict=True)})
+                values = (
+                    _divergences(logits, reads, batch, references) if work["kl"] else _sums(logits, reads, batch, rows)
+                )
                 del logits
-    return results
+                edits = sorted({edit for edit, _ in batch})
+                if len(edits) > 1 and torch.cat(values).isnan().any():
+                    # Zero attention to a NaN is still NaN, so one bad branch spoils its pass. Halve until it is alone.
+                    middle = edits[len(edits) // 2]
+                    queue[:0] = [[cell for cell in batch if (cell[0] < middle) == low] for low in (True, False)]
+                    continue
+                results.update({(edit, grove[row]): value for (edit, row), value in zip(batch, values, strict=True)})
+    # Plain lists: thousands of small tensors are slow to send.
+    return {cell: value.tolist() for cell, value in results.items()}
+
+
+def _sums(logits: torch.Tensor, reads: list[Any], cells: list[Any], rows: list[Any]) -> list[torch.Tensor]:
+    sums = answer_sums(logits, reads, [answer for _, row in cells for answer in rows[row][1]])
+    return list(sums.split([len(rows[row][1]) for _, row in cells]))
+
+
+def _divergences(logits: torch.Tensor, reads: list[Any], cells: list[Any], references: dict[int, Any]) -> list[Any]:
+    values = []
+    for (edit, row), read in zip(cells, reads, strict=True):
+        own = logits[read[0] : read[-1] + 1] if read[-1] - read[0] == len(read) - 1 else logits[read]
+        if edit == 0:
+            references[row] = reference_of(own)
+        values.append(divergence(references[row], own))
+    return values
 
 
 def _families(bundle: dict[str, Any], cells: list[Any], depth: int) -> dict[tuple[int, bool], list[Any]]:

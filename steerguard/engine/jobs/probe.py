@@ -30,5 +30,5 @@ def packing_error(model: Any, layout: dict[str, Any], work: dict[str, Any], size
     gaps = []
     for cell, values in plain.items():
         lengths = torch.tensor([len(answer) for answer in work["rows"][cell[1]][1]])
-        gaps.append((values - together[cell]).abs() / lengths)
+        gaps.append((torch.tensor(values) - torch.tensor(together[cell])).abs() / lengths)
     return float(torch.cat(gaps).max())

@@ -6,9 +6,9 @@ import torch
 
 
 def normalisers(logits: torch.Tensor) -> torch.Tensor:
-    """logsumexp of each row in float32, a few rows at a time so that the temporaries stay in cache."""
-    rows = 8 if logits.device.type == "cpu" else 1024
-    return torch.cat([part.float().logsumexp(-1) for part in logits.split(rows)])
+    """logsumexp of each row in float32, by the fused log_softmax, a few rows at a time so that it stays in cache."""
+    parts = logits.split(8 if logits.device.type == "cpu" else 1024)
+    return torch.cat([part.amax(-1).float() - part.log_softmax(-1, dtype=torch.float32).amax(-1) for part in parts])
 
 
 def answer_sums(logits: torch.Tensor, reads: list[list[int]], targets: list[list[int]]) -> torch.Tensor:

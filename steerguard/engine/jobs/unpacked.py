@@ -15,7 +15,7 @@ from steerguard.engine.jobs.edits import edit_block, layers_of
 from steerguard.engine.jobs.readout import answer_sums, divergence, reference_of
 
 
-def score(model: Any, layout: dict[str, Any], work: dict[str, Any], size: int) -> dict[Any, torch.Tensor]:
+def score(model: Any, layout: dict[str, Any], work: dict[str, Any], size: int) -> dict[Any, list[float]]:
     """The same contract as `packed.score`."""
     results: dict[Any, list[torch.Tensor]] = {}
     for row, (prompt, answers) in enumerate(work["rows"]):
@@ -32,7 +32,7 @@ def score(model: Any, layout: dict[str, Any], work: dict[str, Any], size: int) -
                 else:
                     value = answer_sums(own, [list(range(len(answer)))], [answer])
                 results.setdefault((edit, row), []).append(value)
-    return {cell: torch.cat(values) for cell, values in results.items()}
+    return {cell: torch.cat(values).tolist() for cell, values in results.items()}
 
 
 def right_padded(sequences: list[Any], pad: int) -> dict[str, Any]:

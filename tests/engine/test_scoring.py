@@ -1,0 +1,211 @@
+import numpy as np
+import pytest
+import torch
+
+from steerguard import InputError, SteerGuard, SteeringVector, steer
+from steerguard.edit import BASELINE, Edit
+from steerguard.engine.backend import Local
+from steerguard.engine.jobs import packed
+from steerguard.engine.session import Line, Session
+from steerguard.engine.text import Row
+from steerguard.positions import SPANS
+from steerguard.prompt import Prompt
+from tests import oracle, tiny
+
+# The second prompt is past Gemma's window of 12 tokens, and the first is the start of the third.
+PROMPTS = ["what is", "how long was the question that goes on and on for you", "what is it"]
+ANSWERS = [[" the answer", " no"], [" yes it is", " yes it was", " a"], [" no no", " that"]]
+UNPACKED = {"falcon-alibi", "bloom", "mamba"}
+
+
+def vectors(width=tiny.WIDTH, layers=(1, 0, 2, 3), scale=1.0):
+    a, b, c, d = (scale * tiny.direction(seed, width) for seed in range(4))
+    single, low, high, last = layers
+    return [
+        SteeringVector("one", {single: a}),
+        SteeringVector("two", {low: b, high: c}),
+        SteeringVector("last", {last: d}),
+    ]
+
+
+def stepwise(model, tokenizer, pool, positions, window=None, prompts=PROMPTS, answers=ANSWERS):
+    expected = np.full((len(pool), len(prompts), max(map(len, answers))), np.nan)
+    for v, vector in enumerate(pool):
+        for p, (prompt, own) in enumerate(zip(prompts, answers, strict=True)):
+            ids = tokenizer(prompt)["input_ids"]
+            for a, answer in enumerate(own):
+                tokens = tokenizer(prompt + answer)["input_ids"][len(ids) :]
+                expected[v, p, a] = oracle.logprob(model, ids, tokens, oracle.adding(vector.layers), positions, window)
+    return expected
+
+
+@pytest.mark.parametrize("architecture", tiny.CONFIGS)
+def test_scores_equal_stepwise_cached_decoding_in_all_five_modes(architecture):
+    model, tokenizer = tiny.model(architecture), tiny.tokenizer()
+    guard = SteerGuard((model, tokenizer))
+    found = {positions: guard.logprobs(vectors(), PROMPTS, ANSWERS, positions) for positions in SPANS}
+    for positions, scores in found.items():
+        np.testing.assert_allclose(scores, stepwise(model, tokenizer, vectors(), positions), atol=2e-3)
+    assert len({np.nansum(scores).round(2) for scores in found.values()}) == 5, "the modes must differ"
+    assert guard._backend.packs == (architecture not in UNPACKED)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("positions", SPANS)
+def test_scores_and_steer_equal_stepwise_decoding_on_a_real_model(real, positions):
+    pool = vectors(576, (15, 8, 20, 29), 2.0)[:2]
+    prompts, answers = ["The weather is", "How was your day? It was"], [[" fine today", " bad"], [" a very good one"]]
+    expected = stepwise(real.model, real.tokenizer, pool, positions, None, prompts, answers)
+    np.testing.assert_allclose(real.logprobs(pool, prompts, answers, positions), expected, atol=2e-3)
+    inputs = real.tokenizer(prompts[0], return_tensors="pt")
+    with steer(real.model, pool[1], positions):
+        out = real.model.generate(
+            **inputs, max_new_tokens=3, do_sample=False, output_logits=True, return_dict_in_generate=True
+        )
+    reply = out.sequences[0, -3:]
+    served = sum(float(step[0].log_softmax(-1)[token]) for step, token in zip(out.logits, reply, strict=True))
+    row = Row(tuple(inputs["input_ids"][0].tolist()), (tuple(reply.tolist()),))
+    assert real._session().score([(Edit.steering(pool[1], positions), row)])[0][0] == pytest.approx(served, abs=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("positions", "window"), [("decode", (1, 1)), ("decode", (0, 2)), ("all", (0, 1)), ("generated", (0, 2))]
+)
+def test_a_window_limits_the_steps(guard, positions, window):
+    expected = stepwise(guard.model, guard.tokenizer, vectors(), positions, window)
+    np.testing.assert_allclose(
+        guard.logprobs(vectors(), PROMPTS, ANSWERS, positions, window=window), expected, atol=2e-3
+    )
+
+
+def test_eager_attention_gives_the_same_scores(guard):
+    model = tiny.model()
+    model.set_attn_implementation("eager")
+    eager = SteerGuard((model, tiny.tokenizer()))
+    np.testing.assert_allclose(*(own.logprobs(vectors(), PROMPTS, ANSWERS) for own in (eager, guard)), atol=1e-4)
+
+
+def test_strength_zero_equals_plain_logits(guard):
+    ids = guard.tokenizer("what is no", return_tensors="pt")["input_ids"].to(guard.model.device)
+    plain = guard.model(ids).logits[0, -2].log_softmax(-1)[ids[0, -1]].item()
+    assert guard.logprobs([vectors()[0] * 0, None], ["what is"], [[" no"]]).ravel() == pytest.approx(
+        [plain] * 2, abs=1e-4
+    )
+
+
+@pytest.mark.parametrize("positions", ["decode", "all"])
+def test_running_out_of_memory_halves_the_pass_and_changes_no_score(guard, monkeypatch, positions):
+    expected, sizes, score = guard.logprobs(vectors() * 5, PROMPTS, ANSWERS, positions), [], packed.score
+    small = SteerGuard((guard.model, guard.tokenizer))
+    small._backend.packs = True
+
+    def cramped(model, layout, work, size):
+        sizes.append(size)
+        if size > 16:
+            raise torch.OutOfMemoryError("out of memory")
+        return score(model, layout, work, size)
+
+    monkeypatch.setattr(packed, "score", cramped)
+    np.testing.assert_allclose(small.logprobs(vectors() * 5, PROMPTS, ANSWERS, positions), expected, atol=1e-4)
+    assert sizes[-3:] == [64, 32, 16]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "falcon-alibi"])
+@pytest.mark.parametrize("positions", ["decode", "prefill"])
+def test_divergence_is_the_kl_of_stepwise_distributions(architecture, positions):
+    model = tiny.model(architecture)
+    session = Session(Local((model, tiny.tokenizer()), None, None, None))
+    rows = [session.codec.row(Prompt(prompt), own[:1]) for prompt, own in zip(PROMPTS, ANSWERS, strict=True)]
+    expected = []
+    for vector in vectors():
+        for row in rows:
+            p, q = (
+                oracle.distributions(model, row.prompt, row.answers[0], c, positions)
+                for c in ({}, oracle.adding(vector.layers))
+            )
+            expected.append(float((p.exp() * (p - q)).sum()))
+    edits = [Edit.steering(vector, positions) for vector in vectors()]
+    np.testing.assert_allclose(session.divergence([(edit, row) for edit in edits for row in rows]), expected, atol=1e-3)
+
+
+def test_ablation_equals_a_plain_projection_hook(guard):
+    q, mean = torch.linalg.qr(torch.stack([tiny.direction(seed) for seed in range(5)], 1)).Q, tiny.direction(9)
+    session = guard._session()
+    row = session.codec.row(Prompt("what is"), [" the answer"])
+    for keep in (None, mean):
+        centre = 0 if keep is None else keep
+        hook = {1: lambda h, centre=centre: h - (0.7 * (h.cpu() - centre) @ q @ q.T).to(h)}
+        expected = oracle.logprob(guard.model, row.prompt, row.answers[0], hook)
+        assert session.score([(Edit.ablation(1, q, 0.7, keep=keep), row)])[0][0] == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3", "falcon", "gpt2"])
+def test_generation_and_its_states_equal_stepwise_decoding(architecture):
+    model = tiny.model(architecture)
+    prompts = [tuple(tiny.tokenizer()(prompt)["input_ids"]) for prompt in PROMPTS]
+    # A second stop token, which ends one row early while the others go on.
+    stops = [1, oracle.greedy(model, prompts[0], 3, {})[-1]]
+    model.generation_config.update(eos_token_id=stops, do_sample=True, repetition_penalty=5.0)
+    session = Session(Local((model, tiny.tokenizer()), None, None, None))
+    lines = [
+        Line(Edit.steering(vector, positions), p) for positions in SPANS for vector in vectors()[:2] for p in prompts
+    ]
+    expected = [
+        oracle.greedy(model, p, 6, oracle.adding(vector.layers), positions, stops=stops)
+        for positions in SPANS
+        for vector in vectors()[:2]
+        for p in prompts
+    ]
+    assert list(map(list, session.generate(lines, 6))) == expected
+    replies = [oracle.greedy(model, prompt, 7, {}, stops=stops) for prompt in prompts]
+    assert len(replies[0]) < max(map(len, replies))
+    moments = session.moments([Line(BASELINE, prompt, group="all") for prompt in prompts], 6, [1, 3])
+    for layer in (1, 3):
+        states = torch.cat(
+            [oracle.states(model, [*p, *r[:-1]], layer)[len(p) :] for p, r in zip(prompts, replies, strict=True)]
+        )
+        assert moments["all", layer].count == len(states)
+        torch.testing.assert_close(
+            moments["all", layer].covariance.float(), states.T.cov(correction=0), atol=2e-3, rtol=1e-3
+        )
+    assert session.generate([Line(BASELINE, prompts[0])], 20) == [tuple(replies[0])], "every row may stop early"
+
+
+def test_sampling_follows_the_tempered_distribution_and_repeats():
+    model = tiny.model("gemma2")  # its logits are capped after the head
+    session = Session(Local((model, tiny.tokenizer()), None, None, None))
+    lines = [Line(BASELINE, (0, 50, 60), seed) for seed in range(1500)]
+    drawn = session.generate(lines, 1, temperature=0.3)
+    expected = (oracle.distributions(model, (0, 50, 60), [0], {})[0] / 0.3).softmax(-1).topk(3)
+    for probability, token in zip(*expected, strict=True):
+        assert drawn.count((int(token),)) / len(drawn) == pytest.approx(float(probability), abs=0.04)
+    assert session.generate(lines[5:9], 1, temperature=0.3) == drawn[5:9]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "bloom"])
+def test_recorded_states_do_not_depend_on_batch_or_padding(architecture):
+    model, rows = tiny.model(architecture), [Row(tuple(range(5, 8)), ((9, 10),)), Row(tuple(range(5, 35)), ((11,),))]
+    for side in ("left", "right"):
+        tokenizer = tiny.tokenizer()
+        tokenizer.padding_side = side
+        session = Session(Local((model, tokenizer), None, None, None))
+        for found in (session.record(rows, [2]), [session.record([row], [2])[0] for row in rows]):
+            for row, states in zip(rows, found, strict=True):
+                expected = oracle.states(model, row.prompt + row.answers[0], 2)[len(row.prompt) - 1 :]
+                torch.testing.assert_close(states[0], expected, atol=1e-3, rtol=1e-4)
+
+
+def test_the_unembedding_holds_the_final_norms_gain():
+    model = tiny.model()
+    with torch.no_grad():
+        model.model.norm.weight.uniform_(0.5, 2)
+    rows = (model.lm_head.weight * model.model.norm.weight).detach().cpu()
+    found = Session(Local((model, tiny.tokenizer()), None, None, None)).unembedding([3, 40])
+    torch.testing.assert_close(found / tiny.WIDTH**0.5, (rows - rows.mean(0))[[3, 40]], atol=1e-3, rtol=1e-3)
+
+
+def test_an_edit_that_reaches_no_position_is_an_error(guard):
+    with pytest.raises(InputError, match="reaches no position"):
+        guard.logprobs(vectors(), ["what is"], [[" no", " yes"]], "generated")
+    with pytest.raises(InputError, match="holds none"):
+        guard.logprobs(vectors(), PROMPTS, ANSWERS, "prefill", window=(2, 3))
