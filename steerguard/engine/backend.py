@@ -107,7 +107,7 @@ class Local(Backend):
 
     @cached_property
     def request_tokens(self) -> int:
-        operations = 1.5e12 if self.model.device.type == "cpu" else 1e15
+        operations = 2.5e12 if self.model.device.type == "cpu" else 1e15
         return int(min(max(operations / (2 * self.model.num_parameters()), 64), 32_768))
 
     def identify(self) -> tuple[Stamp, str]:

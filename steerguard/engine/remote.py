@@ -105,7 +105,7 @@ class Remote(Backend):
         """What a failure means, if trying again can't mend it."""
         if any(sign in text for sign in ("api key", "api-key", "status 401", "status 403")):
             return "refused the API key: check NDIF_API_KEY"
-        if any(sign in text for sign in ("not deployed", "hotswap", "could not be deployed", "failed to provision")):
+        if any(sign in text for sign in ("could not deploy", "not deployed", "hotswap")):
             return f"does not serve {self.shape.name}"
         return None
 

@@ -11,8 +11,8 @@ import torch
 
 from steerguard import __version__, limits
 from steerguard.edit import BASELINE, Edit, Term
-from steerguard.engine import anatomy
-from steerguard.engine.backend import Backend, Job
+from steerguard.engine import anatomy, stepping
+from steerguard.engine.backend import Backend, Job, Local
 from steerguard.engine.bundle import bundle
 from steerguard.engine.jobs import decode, packed, probe, states, unpacked
 from steerguard.engine.text import Row, Tokens
@@ -96,12 +96,12 @@ class Session:
     def generate(self, lines: Sequence[Line], tokens: int, temperature: float = 0.0) -> list[Tokens]:
         """Each line's reply, with its stop token if it reached one."""
         limits.check("new tokens", tokens, limits.NEW_TOKENS)
-        order = sorted(range(len(lines)), key=lambda index: len(lines[index].prompt))
+        order = sorted(range(len(lines)), key=lambda index: (len(lines[index].prompt), lines[index].prompt))
         found = self._each(
-            decode.generate,
+            self._generator(lines, tokens),
             [lines[index] for index in order],
             key=lambda line: ("generate", line.edit.digest, *line[1:], tokens, temperature),
-            cost=lambda line: len(line.prompt) + 2 * tokens,
+            cost=lambda line: _decoding_cost(line, tokens),
             work=lambda batch: _decoding(batch, tokens, temperature),
             values=lambda batch, result: [np.array(reply, np.int64).tobytes() for reply in result["replies"]],
         )
@@ -111,10 +111,10 @@ class Session:
     def trace(self, lines: Sequence[Line], tokens: int, layers: Sequence[int]) -> list[tuple[Tokens, torch.Tensor]]:
         """Each line's greedy reply, and the states [layer, step, d] from which each of its tokens was picked."""
         found = self._each(
-            decode.generate,
+            self._generator(lines, tokens),
             lines,
             key=lambda line: ("trace", line.edit.digest, line.prompt, tokens, list(layers)),
-            cost=lambda line: len(line.prompt) + 2 * tokens,
+            cost=lambda line: _decoding_cost(line, tokens),
             work=lambda batch: _decoding(batch, tokens, 0.0, layers, "states"),
             values=lambda batch, result: [
                 safetensors.torch.save({"reply": torch.tensor(reply), "states": own})
@@ -127,7 +127,7 @@ class Session:
         self, lines: Sequence[Line], tokens: int, layers: Sequence[int], temperature: float = 0.0
     ) -> dict[tuple[str, int], Moments]:
         """The moments of the states of up to `tokens` generated tokens, per (group, layer). No state is kept."""
-        batches = _batches(lines, lambda line: len(line.prompt) + tokens, self.backend.request_tokens)
+        batches = _batches(lines, lambda line: _decoding_cost(line, tokens), self.backend.request_tokens)
         keys = [
             digest(self.key, "moments", [(line.edit.digest, *line[1:]) for line in batch], tokens, layers, temperature)
             for batch in batches
@@ -135,7 +135,7 @@ class Session:
         total: dict[tuple[str, int], Moments] = {}
         missing = [index for index, key in enumerate(keys) if not (self.store and self.store.get([key]))]
         works = [_decoding(batches[index], tokens + 1, temperature, layers, "moments") for index in missing]
-        fresh = self._run(decode.generate, works, [len(batches[index]) for index in missing])
+        fresh = self._run(self._generator(lines, tokens + 1), works, [len(batches[index]) for index in missing])
         for index, key in enumerate(keys):
             if index in missing:
                 sums = {
@@ -198,6 +198,10 @@ class Session:
             )
             found.update(zip(chosen, values, strict=True))
         return [np.frombuffer(found[index], np.float64) for index in range(len(cells))]
+
+    def _generator(self, lines: Sequence[Line], tokens: int) -> Job:
+        rows = (Row(line.prompt, ((0,) * tokens,)) for line in lines)
+        return stepping.generate if isinstance(self.backend, Local) and self._packs(rows) else decode.generate
 
     def _packs(self, rows: Iterable[Row]) -> bool:
         limit = self._packing_limit
@@ -298,6 +302,11 @@ def _branching(cells: Sequence[Cell], kl: bool) -> dict[str, Any]:
     edits, rows, pairs = _indexed(cells)
     references = [(0, row) for row in range(len(rows))] if kl else []
     return {"edits": bundle(edits), "rows": list(map(tuple, rows)), "cells": sorted({*references, *pairs}), "kl": kl}
+
+
+def _decoding_cost(line: Line, tokens: int) -> int:
+    """Part of a prompt is shared, and its tokens skip the head."""
+    return len(line.prompt) * 2 // 3 + tokens
 
 
 def _decoding(

@@ -115,7 +115,8 @@ def _sentence(verdict: Verdict, vector: SteeringVector, unit: str) -> str:
     name = verdict.leader + (" with its sign flipped" if verdict.sign < 0 else "")
     measured = f"{effect.mean:+.3g} {unit} (95% interval {effect.low:+.3g} to {effect.high:+.3g})"
     measured += f" on {effect.n} held-out questions"
-    chance = f"{verdict.chance:+.3g}, what the best of {verdict.pool_size:,} random directions would reach"
+    rival = f"the best of {verdict.pool_size:,} random directions" if verdict.pool_size > 1 else "a random direction"
+    chance = f"{verdict.chance:+.3g}, what {rival} could reach"
     if verdict.status == "deploy":
         repair = f"repaired at alpha {verdict.alpha:g}" if verdict.alpha else "unrepaired"
         return f"Deploy {name}, {repair}, at norm {vector.norm:.3g}. Its effect is {measured}, above {chance}."

@@ -171,6 +171,21 @@ def test_generation_and_its_states_equal_stepwise_decoding(architecture):
     assert session.generate([Line(BASELINE, prompts[0])], 20) == [tuple(replies[0])], "every row may stop early"
 
 
+@pytest.mark.parametrize("architecture", ["llama", "gemma3", "gpt2"])
+@pytest.mark.parametrize("prompts", [[(5,)], [(5,), (5, 6), (5, 6, 7), (5, 6, 7, 8, 9), (6, 6, 7, 8, 9), (5, 6, 7)]])
+def test_prompts_that_share_tokens_generate_as_if_alone_under_every_edit(architecture, prompts, monkeypatch):
+    model = tiny.model(architecture)
+    session = SteerGuard((model, tiny.tokenizer()))._session()
+    monkeypatch.setattr(session.backend, "_ceiling", 8)  # several passes of prompts, and several batches
+    cases = [(vector, positions, prompt) for vector in vectors() for positions in SPANS for prompt in prompts]
+    lines = [Line(Edit.steering(vector, positions), prompt) for vector, positions, prompt in cases]
+    expected = [oracle.greedy(model, prompt, 4, oracle.adding(v.layers), positions) for v, positions, prompt in cases]
+    assert list(map(list, session.generate(lines, 4))) == expected
+    sampled = session.generate(lines, 4, temperature=1.0)
+    monkeypatch.setattr(session, "_packing_limit", 0)  # now by the model's own `generate`
+    assert session.generate(lines, 4, temperature=1.0) == sampled != list(map(tuple, expected))
+
+
 def test_sampling_follows_the_tempered_distribution_and_repeats():
     model = tiny.model("gemma2")  # its logits are capped after the head
     session = Session(Local((model, tiny.tokenizer()), None, None, None))

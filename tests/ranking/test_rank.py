@@ -79,7 +79,9 @@ def test_a_task_labelled_by_coin_flips_gets_none(steerable):
 
 
 def test_a_push_toward_one_label_is_reported_apart_and_does_not_deploy(steerable):
-    rows = [{"prompt": f"what is {n}?", "chosen": "qx"[n % 5 == 0], "rejected": "xq"[n % 5 == 0]} for n in range(120)]
+    # The rarer label is dealt by lot, so that nothing in a question tells it.
+    rare = set(random.Random(0).sample(range(120), 24))
+    rows = [{"prompt": f"what is {n}?", "chosen": "qx"[n in rare], "rejected": "xq"[n in rare]} for n in range(120)]
     verdict = steerable.rank([planted.good()], rows, **QUICK).verdict
     assert verdict.status == "none" and verdict.label_push[1] > 10 * abs(verdict.effect.mean)
     assert verdict.label_push[0] == "qx"[verdict.sign < 0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import nnsight
@@ -17,12 +18,18 @@ def generate(model: Any, layout: dict[str, Any], work: dict[str, Any], size: int
     with work["keep"] "moments", the count, sum and second moment of every group's generated-token states; with
     "states", each line's states from step 0 on.
     """
+    return in_batches(work, size, lambda lines: _decode(model, layout, work, lines))
+
+
+def in_batches(work: dict[str, Any], size: int, decode: Any) -> dict[str, Any]:
+    """`decode(lines)` gives their replies, and their states [line, step, d] by layer."""
     result: dict[str, Any] = {"replies": [], "states": [], "moments": {}}
     longest = max(len(line[1]) for line in work["lines"]) + work["tokens"]
-    count = max(size * 16 // longest, 1)
+    batches = math.ceil(len(work["lines"]) / max(size * 24 // longest, 1))
+    count = math.ceil(len(work["lines"]) / batches)
     for at in range(0, len(work["lines"]), count):
         lines = work["lines"][at : at + count]
-        replies, states = _decode(model, layout, work, lines)
+        replies, states = decode(lines)
         result["replies"] += replies
         # Step j holds the reply's token j. A finished row steps on over padding, which is left out.
         ends = [len(reply) for reply in replies]
@@ -89,9 +96,12 @@ def _follow(
             if layer in seen:
                 seen[layer].append(state[:, -1].clone())
         if work["temperature"]:
-            # Greedy choice under Gumbel noise is sampling, and each row's own generator makes it repeatable.
             output = model.output
-            logits = output.logits[:, -1:].float()
-            uniform = torch.stack([torch.rand(logits.shape[1:], generator=generator) for generator in generators])
-            output.logits = logits / work["temperature"] - (-uniform.to(logits.device).log()).log()
+            output.logits = noised(output.logits[:, -1:], work["temperature"], generators)
             model.output = output
+
+
+def noised(logits: torch.Tensor, temperature: float, generators: list[Any]) -> torch.Tensor:
+    """Greedy choice under Gumbel noise is sampling, and each row's own generator makes it repeatable."""
+    uniform = torch.stack([torch.rand(logits.shape[1:], generator=generator) for generator in generators])
+    return logits.float() / temperature - (-uniform.to(logits.device).log()).log()

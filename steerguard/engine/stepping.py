@@ -1,0 +1,98 @@
+"""Generation on a local model that can be packed: prompts are read once, and rows leave the batch as they finish.
+
+It holds the cache itself, which NDIF's sandbox would copy at every step, so it stays out of `jobs`.
+"""
+
+import inspect
+from typing import Any
+
+import nnsight
+import torch
+import transformers
+
+from steerguard.engine.jobs import decode
+from steerguard.engine.jobs.edits import edit_block, layers_of
+from steerguard.engine.jobs.forest import copies, groves, grow, inputs
+
+
+def generate(model: Any, layout: dict[str, Any], work: dict[str, Any], size: int) -> dict[str, Any]:
+    """The same contract as `decode.generate`."""
+    return decode.in_batches(work, size, lambda lines: _decode(model, layout, work, lines, size))
+
+
+def _decode(model: Any, layout: dict[str, Any], work: dict[str, Any], lines: list[Any], size: int) -> tuple[Any, Any]:
+    terms = {layer: work["edits"]["terms"][layer] for layer in layers_of(work["edits"], {line[0] for line in lines})}
+    cache, mask = _prefill(model, layout, work["edits"], terms, lines, size)
+    owner, token = torch.tensor([[line[0], line[1][-1]] for line in lines]).split(1, dim=1)
+    generators = [torch.Generator().manual_seed(line[2]) for line in lines]
+    replies: list[list[int]] = [[] for _ in lines]
+    states: dict[int, torch.Tensor] = {}
+    live = list(range(len(lines)))
+    for step in range(work["tokens"]):
+        feed = {"input_ids": token, "position_ids": mask.sum(1, keepdim=True)}
+        mask = feed["attention_mask"] = torch.cat([mask, torch.ones_like(token)], dim=1)
+        logits, seen = _pass(
+            model, layout, feed, cache, owner[live], torch.full_like(token, step), terms, work["layers"]
+        )
+        for layer, state in seen.items():
+            if not step:
+                states[layer] = state.new_zeros(len(lines), work["tokens"], state.shape[-1])
+            states[layer][live, step] = state[:, 0]
+        if work["temperature"]:
+            logits = decode.noised(logits, work["temperature"], [generators[row] for row in live])
+        token = logits.argmax(-1).cpu()
+        for row, (picked,) in zip(live, token.tolist(), strict=True):
+            replies[row].append(picked)
+        going = [at for at, row in enumerate(live) if replies[row][-1] not in layout["stops"]]
+        if not going:
+            break
+        if len(going) < len(live):
+            cache.batch_select_indices(torch.tensor(going))
+            live, token, mask = [live[at] for at in going], token[going], mask[going]
+    return replies, states
+
+
+def _prefill(
+    model: Any, layout: dict[str, Any], bundle: dict[str, Any], terms: dict[int, Any], lines: list[Any], size: int
+) -> tuple[Any, torch.Tensor]:
+    """A left-padded cache of all but each prompt's last token, and its mask. Shared tokens go through the model once."""
+    lengths = torch.tensor([len(line[1]) - 1 for line in lines])
+    width, cache = int(lengths.max()), transformers.DynamicCache()
+    # Lines whose edits leave the prompt alone share all of it.
+    readers = [(line[0] if bundle["own_prompt"][line[0]] else -1, line[1]) for line in lines]
+    distinct = sorted({reader for reader in readers if len(reader[1]) > 1})
+    places: dict[Any, list[int]] = {}
+    parts: list[Any] = []
+    for run in groves([((edit, *prompt), ()) for edit, prompt in distinct], size):
+        batch = [distinct[at] for at in run]
+        forest = grow([(prompt, ()) for _, prompt in batch])
+        early, _ = copies(forest, [(edit, row) for row, (edit, _) in enumerate(batch)], True)
+        owner, node = torch.tensor(early).unbind(1)
+        column = {copy: at for at, copy in enumerate(early, sum(part.get_seq_length() for part in parts))}
+        places.update(
+            {own: [column[own[0], n] for n in path] for own, path in zip(batch, forest["prompt"], strict=True)}
+        )
+        parts.append(transformers.DynamicCache())
+        # Counted from 1, since `inputs` lets every edit see the tokens of owner -1.
+        feed = inputs(forest, node, owner + 1, layout["dtype"])
+        _pass(model, layout, feed, parts[-1], owner[None], forest["step"][node][None], terms, ())
+    index = torch.tensor([([0] * width + places.get(reader, []))[len(reader[1]) - 1 :] for reader in readers])
+    for layer, held in enumerate(zip(*(part.layers for part in parts), strict=True)):
+        sides = (torch.cat([getattr(own, side)[0] for own in held], dim=1) for side in ("keys", "values"))
+        cache.update(*(side[:, index].transpose(0, 1) for side in sides), layer)
+    return cache, (torch.arange(width) >= width - lengths[:, None]).long()
+
+
+def _pass(
+    model: Any, layout: dict[str, Any], feed: dict[str, Any], cache: Any, owner: Any, step: Any, terms: Any, layers: Any
+) -> tuple[torch.Tensor, dict[int, torch.Tensor]]:
+    name = "cache" if "cache" in inspect.signature(type(model._module).forward).parameters else "past_key_values"
+    with model.trace(**{**feed, name: cache, "use_cache": True}, logits_to_keep=1):
+        found = nnsight.save(_forward(model, layout, owner, step, terms, layers))
+    return found
+
+
+def _forward(model: Any, layout: dict[str, Any], owner: Any, step: Any, terms: Any, layers: Any) -> tuple[Any, Any]:
+    blocks = model.get(layout["blocks"])
+    states = {layer: edit_block(blocks[layer], owner, step, terms.get(layer)) for layer in sorted({*terms, *layers})}
+    return model.output.logits[:, -1:], {layer: states[layer] for layer in layers}
