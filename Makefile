@@ -26,8 +26,8 @@ test-slow: .venv/ready
 	$(BIN)/pytest -m slow
 
 test-remote: .venv/ready
-	tests/remote/server/install
-	$(BIN)/pytest -m remote
+	.ci/tools ndif
+	tests/remote/isolated $(BIN)/pytest -m remote
 
 bench: .venv/ready
 	$(BIN)/python -m evals.bench

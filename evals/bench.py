@@ -13,7 +13,7 @@ from steerguard.ranking.protocol import SELECT_QUESTIONS, choose
 from steerguard.records.ranking import RankSettings
 from steerguard.runs import working
 from steerguard.subspace import Spectrum
-from steerguard.tasks.embedded import neutral_prompts, tone_rows
+from steerguard.tasks.embedded import demo_rows, neutral_prompts
 from steerguard.tasks.labels import Split
 
 Rows = list[dict[str, Any]]
@@ -53,9 +53,8 @@ def logprobs(guard: SteerGuard) -> Rows:
 
     scores = guard.logprobs(vectors[:4], prompts, answers)
     ours, theirs = seconds(lambda: guard.logprobs(vectors, prompts, answers), 3), seconds(stepwise, 4) * VECTORS
-    print(
-        f"Packed and stepwise scores differ by {float((torch.stack(sample) - torch.tensor(scores)).abs().max()):.1e} nats."
-    )
+    gap = float((torch.stack(sample) - torch.tensor(scores)).abs().max())
+    print(f"Packed and stepwise scores differ by {gap:.1e} nats.")
 
     # What any method must compute: each prompt once, and each branch through the upper blocks and the head.
     per_block = 2 * sum(weight.numel() for weight in blocks[0].parameters() if weight.ndim > 1)
@@ -84,7 +83,7 @@ def choice(guard: SteerGuard) -> Rows:
     from steering_vectors import SteeringVector
 
     model, tokenizer, layer = guard.model, guard.tokenizer, guard.shape.depth // 2
-    task, vectors = load_task(tone_rows()), random_vectors(64, layer, guard.shape.width)
+    task, vectors = load_task(demo_rows()), random_vectors(64, layer, guard.shape.width)
     basis, pool, session = guard.fit([layer]), Pool.of(vectors, guard.shape, True, True), guard._session()
     with working(None, "", False) as session.store:
         ours = seconds(lambda: choose(session, task, pool, None, RankSettings(), basis))

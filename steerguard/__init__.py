@@ -13,11 +13,14 @@ if TYPE_CHECKING:
     from steerguard.guard import SteerGuard as SteerGuard
     from steerguard.ranking.readouts import ExtractedAnswer as ExtractedAnswer
     from steerguard.ranking.readouts import WordList as WordList
+    from steerguard.stats import Effect as Effect
     from steerguard.subspace import Basis as Basis
     from steerguard.subspace import Moments as Moments
     from steerguard.subspace import fit_subspace as fit_subspace
     from steerguard.subspace import sharedness_test as sharedness_test
+    from steerguard.tasks import Task as Task
     from steerguard.tasks import load_task as load_task
+    from steerguard.tasks.embedded import demo_rows as demo_rows
     from steerguard.vector import SteeringVector as SteeringVector
 
 __version__ = "0.1.0"
@@ -25,13 +28,16 @@ __version__ = "0.1.0"
 # Names load on first use, so that `steerguard --help` does not wait for torch.
 _HOMES = {
     "Basis": "subspace",
+    "Effect": "stats",
     "ExtractedAnswer": "ranking.readouts",
     "InputError": "errors",
     "Moments": "subspace",
     "ServerError": "errors",
     "SteerGuard": "guard",
     "SteeringVector": "vector",
+    "Task": "tasks",
     "WordList": "ranking.readouts",
+    "demo_rows": "tasks.embedded",
     "export": "exporting",
     "fit_subspace": "subspace",
     "load_task": "tasks",

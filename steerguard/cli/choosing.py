@@ -28,17 +28,17 @@ def demo(
     from steerguard.cli.output import command, emit
     from steerguard.exporting import export
     from steerguard.report.terminal import summary
-    from steerguard.tasks.embedded import tone_instruction, tone_rows
+    from steerguard.tasks.embedded import demo_instruction, demo_rows
 
-    task, winner, rows = out / "task.jsonl", out / "winner.safetensors", tone_rows()
+    task, winner, rows = out / "task.jsonl", out / "winner.safetensors", demo_rows()
     files.check_folder(out)
     for path in (task, winner, out / "pool"):
         if path.exists() and not force and not (out / runs.WORK).exists():
             raise InputError(f"{path}: already exists; choose another --out, or pass --force to replace it")
     guard = o.open_guard(model, device, dtype)
     methods = ["caa", "instruction", "sae", "random"]
-    pool = guard.build(rows, [guard.shape.depth // 2], methods, tone_instruction(), variants=1, count=3)
-    ranking = guard.rank(pool, rows, out=out, force=force, instruction=tone_instruction())
+    pool = guard.build(rows, [guard.shape.depth // 2], methods, demo_instruction(), variants=1, count=3)
+    ranking = guard.rank(pool, rows, out=out, force=force, instruction=demo_instruction())
     files.write(task, "".join(json.dumps(row) + "\n" for row in rows))
     _save_pool(pool, out / "pool", force=True)
     lines = [f"Report: {out / runs.PAGE}"]

@@ -73,7 +73,8 @@ def decide(outcome: Outcome, controls: Mapping[str, Control]) -> Hypothesis:
     if not tasks:
         return hypothesis("inconclusive", "The model is at chance on every task, so it has no accuracy to lose.")
     costs = ", ".join(f"{name} {outcome.cost(name, tasks).mean:.1f}" for name in controls)
-    found = f"Removing the shared subspace costs {outcome.cost(SHARED, tasks).mean:.1f} points of accuracy (controls: {costs})"
+    cost = outcome.cost(SHARED, tasks).mean
+    found = f"Removing the shared subspace costs {cost:.1f} points of accuracy (controls: {costs})"
     if (p := outcome.p(SHARED, tasks)) > LEVEL:
         return hypothesis("not supported", f"{found}, which is not clearly above zero (p = {p:.2g}).")
     unbeaten = [name for name in controls if outcome.p(SHARED, tasks, name) > LEVEL]

@@ -55,7 +55,7 @@ def _decode(model: Any, layout: dict[str, Any], work: dict[str, Any], lines: lis
 def _prefill(
     model: Any, layout: dict[str, Any], bundle: dict[str, Any], terms: dict[int, Any], lines: list[Any], size: int
 ) -> tuple[Any, torch.Tensor]:
-    """A left-padded cache of all but each prompt's last token, and its mask. Shared tokens go through the model once."""
+    """A left-padded cache of all but each prompt's last token, and its mask. Shared tokens are read once."""
     lengths = torch.tensor([len(line[1]) - 1 for line in lines])
     width, cache = int(lengths.max()), transformers.DynamicCache()
     # Lines whose edits leave the prompt alone share all of it.
@@ -89,7 +89,7 @@ def _pass(
     name = "cache" if "cache" in inspect.signature(type(model._module).forward).parameters else "past_key_values"
     with model.trace(**{**feed, name: cache, "use_cache": True}, logits_to_keep=1):
         found = nnsight.save(_forward(model, layout, owner, step, terms, layers))
-    return found
+    return found  # noqa: RET504 (a trace's body can't return)
 
 
 def _forward(model: Any, layout: dict[str, Any], owner: Any, step: Any, terms: Any, layers: Any) -> tuple[Any, Any]:

@@ -1,7 +1,7 @@
 """Find the components of the pooled covariance that carry variance in every task."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -115,8 +115,3 @@ def fit_subspace(
 ) -> Subspace:
     """The subspace that `tasks` share. Each gives states [n, d], an iterable of such chunks, or its `Moments`."""
     return Spectrum(task_moments(tasks)).subspace(rho, tau, m)
-
-
-def merged(parts: Sequence[Mapping[str, Moments]]) -> dict[str, Moments]:
-    """Each task's moments over several samples."""
-    return {name: sum((part[name] for part in parts[1:]), parts[0][name]) for name in parts[0]}

@@ -23,7 +23,7 @@ def neutral_prompts() -> list[Prompt]:
     return [Prompt(text) for text in _data("neutral")]
 
 
-def tone_rows() -> list[dict[str, str]]:
+def demo_rows() -> list[dict[str, str]]:
     """The demo's task: a cheerful reply against a gloomy one."""
     tone, pick = _data("tone"), random.Random(0)
     rows = []
@@ -34,7 +34,7 @@ def tone_rows() -> list[dict[str, str]]:
     return rows
 
 
-def tone_instruction() -> str:
+def demo_instruction() -> str:
     return str(_data("tone")["instruction"])
 
 
