@@ -1,5 +1,6 @@
 """Speed, each figure a ratio to a baseline measured in the same run."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +21,15 @@ Rows = list[dict[str, Any]]
 VECTORS, PROMPTS, TOKENS = 256, 16, 85
 
 
-def row(what: str, ours: float, baseline: str, theirs: float, ratio: str, target: str) -> dict[str, Any]:
+def row(what: str, ours: float, baseline: str, theirs: float, target: str) -> dict[str, Any]:
+    """The ratio is put as the target is: a speed-up, an overhead, or a share of a bound."""
+    ratio = (
+        f"{theirs / ours:.1f}×"
+        if "×" in target
+        else f"{ours / theirs - 1:+.1%}"
+        if "+" in target
+        else f"{theirs / ours:.0%}"
+    )
     return {
         "what": what,
         "seconds": ours,
@@ -66,15 +75,8 @@ def logprobs(guard: SteerGuard) -> Rows:
     rate = 2 * side**3 / seconds(lambda: square @ square, 10)
     bound = PROMPTS * (prompt + VECTORS * branch) / rate
     return [
-        row(
-            "logprobs",
-            ours,
-            "a batched prefill and a cached step per vector (4 timed)",
-            theirs,
-            f"{theirs / ours:.0f}×",
-            "60×",
-        ),
-        row("logprobs", ours, f"its operation count at {rate / 1e9:,.0f} GFLOP/s", bound, f"{bound / ours:.0%}", "80%"),
+        row("logprobs", ours, "a batched prefill and a cached step per vector (4 timed)", theirs, "60×"),
+        row("logprobs", ours, f"its operation count at {rate / 1e9:,.0f} GFLOP/s", bound, "80%"),
     ]
 
 
@@ -85,8 +87,12 @@ def choice(guard: SteerGuard) -> Rows:
     model, tokenizer, layer = guard.model, guard.tokenizer, guard.shape.depth // 2
     task, vectors = load_task(demo_rows()), random_vectors(64, layer, guard.shape.width)
     basis, pool, session = guard.fit([layer]), Pool.of(vectors, guard.shape, True, True), guard._session()
-    with working(None, "", False) as session.store:
-        ours = seconds(lambda: choose(session, task, pool, None, RankSettings(), basis))
+
+    def chosen(settings: RankSettings) -> float:
+        with working(None, "", False) as session.store:
+            return seconds(lambda: choose(session, task, pool, None, settings, basis))
+
+    times = {"": chosen(RankSettings(alphas=(0,))), ", repairs too": chosen(RankSettings())}
     rows = [session.codec.row(item.prompt, item.answers) for item in Split.of(task, 0).select.items[:SELECT_QUESTIONS]]
     lines = sorted(([*own.prompt, *answer] for own in rows for answer in own.answers), key=len)
     keep = max(len(answer) for own in rows for answer in own.answers) + 1
@@ -105,34 +111,27 @@ def choice(guard: SteerGuard) -> Rows:
                 logits.log_softmax(-1).gather(-1, batch["input_ids"][:, 1 - keep :, None]).sum(1).cpu()
 
     theirs = seconds(one_sign, 2) * 2 * len(vectors)
-    return [
-        row(
-            "choice among 64",
-            ours,
-            "steering-vectors, batched (2 of 128 timed)",
-            theirs,
-            f"{theirs / ours:.0f}×",
-            "20×",
-        )
-    ]
+    baseline = "steering-vectors, batched (2 of 128 timed)"
+    return [row(f"choice among 64{more}", own, baseline, theirs, "20×") for more, own in times.items()]
 
 
 def refit(guard: SteerGuard) -> Rows:
-    """d = 2048 and 48,000 states in 8 tasks, with variances that fall as 1/i. The SVD is in float32."""
+    """d = 2048 and 48,000 states in 8 tasks, with variances that fall as 1/i. We work in float64."""
     generator, width = torch.Generator().manual_seed(0), 2048
     states = {
         f"task{n}": torch.randn(6000, width, generator=generator) / torch.arange(1, width + 1) ** 0.5 for n in range(8)
     }
     moments = {name: Moments.of(own) for name, own in states.items()}
     pooled = torch.cat([(own - own.mean(0)) / len(own) ** 0.5 for own in states.values()])
-    theirs, spectrum = seconds(lambda: torch.linalg.svd(pooled, full_matrices=False)), Spectrum(moments)
+    single, double = (seconds(partial(torch.linalg.svd, own, full_matrices=False)) for own in (pooled, pooled.double()))
+    spectrum = Spectrum(moments)
     times = {
         "tasks": seconds(lambda: fit_subspace(dict(list(moments.items())[1:])), 2),
         "rho or tau": (spectrum.subspace(), seconds(lambda: spectrum.subspace(0.97, 1e-3)))[1],
     }
     return [
-        row(f"refit for new {what}", ours, "an SVD of the states", theirs, f"{theirs / ours:.1f}×", "10×")
-        for what, ours in times.items()
+        row(f"refit for new {what}", times[what], f"an SVD of the states in float{bits}", theirs, "10×")
+        for what, bits, theirs in (("rho or tau", 32, single), ("tasks", 32, single), ("tasks", 64, double))
     ]
 
 
@@ -151,16 +150,7 @@ def generation(guard: SteerGuard) -> Rows:
     plain()
     pairs = [{work: seconds(work) for work in (plain, steered)[:: (-1) ** turn]} for turn in range(15)]
     middle = sorted(pairs, key=lambda pair: pair[steered] / pair[plain])[len(pairs) // 2]
-    return [
-        row(
-            "steer()",
-            middle[steered],
-            "plain generation",
-            middle[plain],
-            f"{middle[steered] / middle[plain] - 1:+.1%}",
-            "+3%",
-        )
-    ]
+    return [row("steer()", middle[steered], "plain generation", middle[plain], "+3%")]
 
 
 def seven_billion(tokenizer: str) -> SteerGuard:

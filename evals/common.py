@@ -3,6 +3,7 @@
 import argparse
 import platform
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def parser(description: str | None) -> argparse.ArgumentParser:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    warnings.filterwarnings("ignore", ".*past_key_values.*", FutureWarning)  # the name that every 5.x release takes
     made = argparse.ArgumentParser(description=description)
     made.add_argument("--model", default=MODEL, help="a hub name or a folder")
     return made

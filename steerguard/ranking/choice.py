@@ -69,7 +69,10 @@ class Chooser:
         )
         if not order:
             raise InputError("every candidate made the model's output NaN; try --dtype float32, or a lower strength")
-        best = order[:_CROSSED]
+        # Only those that the finals left in doubt sit every template.
+        best = [
+            at for at in order[:_CROSSED] if self._exam.effect(finals[order[0]].changes - finals[at].changes).low <= 0
+        ]
         if len(best) > 1:
             crossed = self._sit([variants[at] for at in best], self._exam.head(None, crossed=True))
             best = [best[int(np.argmax(np.nan_to_num([own.mean for own in crossed], nan=-np.inf)))]]
@@ -113,8 +116,9 @@ class Chooser:
 
     def _own_doses(self, entrants: Sequence[int]) -> list[Dosed]:
         new = [entrant for entrant in entrants if entrant not in self._own]
+        starts = [self._raced[entrant].dose for entrant in new] if self._raced.keys() >= set(new) else None
         self._session.stage = "Dosing"
-        self._own.update(zip(new, self._dose([self._vector(entrant) for entrant in new]), strict=True))
+        self._own.update(zip(new, self._dose([self._vector(entrant) for entrant in new], starts), strict=True))
         return [self._own[entrant] for entrant in entrants]
 
     def _shared_doses(self, entrants: Sequence[int]) -> list[Dosed]:

@@ -9,8 +9,10 @@ from rich.table import Table as Grid
 from rich.text import Text
 
 from steerguard.records import DiagnoseResult, RankResult, Result, Table
+from steerguard.records.base import Cell
 from steerguard.records.ranking import Reply
 from steerguard.report import views
+from steerguard.stats import Effect
 
 _ROWS = 16
 _COLOURS = {"deploy": "green", "supported": "green", "none": "yellow", "not supported": "red", "inconclusive": "yellow"}
@@ -41,6 +43,19 @@ def grid(table: Table, columns: Sequence[str] | None = None, most: int | None = 
     return shown
 
 
+def _narrow(candidates: Table) -> Table:
+    """For 80 columns. The page has the intervals."""
+    rows: list[dict[str, Cell]] = [
+        {
+            "name": f"{row['name']}{' (flipped)' * (row['sign'] == -1)}",
+            **{name: row[name] for name in ("alpha", "overlap", "chance", "questions")},
+            "effect": f"{effect.mean:+.3g}" if isinstance(effect := row["effect"], Effect) else None,
+        }
+        for row in candidates.rows
+    ]
+    return Table(key="", title="Candidates, on the select share", rows=rows)
+
+
 def side_by_side(reply: Reply) -> Grid:
     shown = Grid(
         "unsteered",
@@ -57,8 +72,7 @@ def side_by_side(reply: Reply) -> Grid:
 def summary(result: Result, by_kind: bool = False) -> Iterator[RenderableType]:
     """The main tables, and the verdict last, where the eye lands."""
     if isinstance(result, RankResult):
-        columns: tuple[str, ...] = ("name", "sign", "alpha", "overlap", "chance", "questions", "effect")
-        yield grid(views.kinds(result)) if by_kind else grid(views.candidates(result), columns)
+        yield grid(views.kinds(result) if by_kind else _narrow(views.candidates(result)))
         yield from (text(f"{own.name} failed: {own.failure}", "red") for own in result.candidates if own.failure)
         if result.proxies:
             yield grid(views.proxies(result), ("proxy", "Spearman", "regret@1", "flip rate"))
@@ -66,7 +80,7 @@ def summary(result: Result, by_kind: bool = False) -> Iterator[RenderableType]:
         replies = result.verdict.generations.replies
         yield side_by_side(next((reply for reply in replies if reply.steered != reply.unsteered), replies[0]))
     elif isinstance(result, DiagnoseResult):
-        columns = ("removed", "basis", "edited at", "rank", "energy share", "cost (points)")
+        columns: tuple[str, ...] = ("removed", "basis", "edited at", "rank", "energy share", "cost (points)")
         for layer in result.layers:
             for table in layer.tables:
                 if table.key in ("h2-arms", "h3-grid"):

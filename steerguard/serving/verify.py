@@ -99,7 +99,9 @@ def _ask(url: str, key: str | None, prompts: list[Tokens], vocabulary: int) -> t
     """The server's top tokens at each step, as rows to score; its log-probabilities; and whether it is quantised."""
     rows: list[Row] = []
     values: list[float] = []
-    settings = {"n_predict": _STEPS, "n_probs": _TOP, "temperature": 0, "cache_prompt": False, "return_tokens": True}
+    settings: dict[str, Any] = {"n_predict": _STEPS, "n_probs": _TOP, "temperature": 0, "cache_prompt": False}
+    # The server fails on a reply that is not UTF-8. A grammar changes what it picks, and not what it reports.
+    settings["grammar"] = r"root ::= [ -~\n]+"
     headers = {"Authorization": f"Bearer {key}"} if key else {}
     try:
         with httpx.Client(base_url=url if "://" in url else f"http://{url}", headers=headers, timeout=300) as client:
@@ -126,9 +128,9 @@ def _ask(url: str, key: str | None, prompts: list[Tokens], vocabulary: int) -> t
 def _top_tokens(reply: dict[str, Any]) -> dict[Tokens, float]:
     found: dict[Tokens, float] = {}
     so_far: Tokens = ()
-    for step, token in zip(reply["completion_probabilities"], reply["tokens"], strict=False):
-        if step["id"] != token:  # the server skips a token that ends inside a character
+    for step in reply["completion_probabilities"]:
+        found.update({(*so_far, top["id"]): top["logprob"] for top in step["top_logprobs"]})
+        so_far = (*so_far, step["id"])
+        if so_far not in found:
             break
-        found.update({(*so_far, top["id"]): top["logprob"] for top in (step, *step["top_logprobs"])})
-        so_far = (*so_far, token)
     return found

@@ -1,0 +1,169 @@
+import errno
+import json
+import multiprocessing
+import os
+import random
+import resource
+import signal
+from dataclasses import replace
+
+import pytest
+import torch
+
+from steerguard import InputError, SteerGuard, files, runs
+from steerguard.engine.backend import Local
+from tests import planted, tiny
+
+POOL, ROWS, QUICK = [planted.good(), *planted.noise(2)], planted.rows(), {"regret": False, "alphas": (0,)}
+# Forked from a process that has only imported the package, so that each start is quick.
+PROCESSES = multiprocessing.get_context("forkserver")
+PROCESSES.set_forkserver_preload(["steerguard.guard", "nnsight", "transformers.models.llama.modeling_llama"])
+
+
+def job(kind, model_folder, out):
+    guard = SteerGuard(str(model_folder), dtype="float32")
+    if kind == "rank":
+        return guard.rank([planted.good(), *planted.noise(5)], ROWS, out=out).result
+    return guard.diagnose([1], out=out, tau=0.02, questions=16, draws=19)
+
+
+def child(path, name, *arguments):
+    """A process that runs a function of this file, which pytest has imported under a name that no other could."""
+    code = f"import runpy; runpy.run_path({path!r})[{name!r}](*arguments)"
+    process = PROCESSES.Process(target=exec, args=(code, {"arguments": arguments}))
+    process.start()
+    return process
+
+
+def doomed(kind, model_folder, out, requests, delay, sign):
+    """Do the job, and be sent a signal at a moment after the given number of requests."""
+    run, made = Local._halving, []
+
+    def counted(*arguments):
+        made.append(None)
+        if len(made) == requests:
+            signal.signal(signal.SIGALRM, lambda *_: os.kill(os.getpid(), sign))
+            signal.setitimer(signal.ITIMER_REAL, delay)
+        return run(*arguments)
+
+    Local._halving, Local.request_tokens = counted, 2000
+    job(kind, model_folder, out)
+
+
+def flat(value):
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
+    return [value] if parts is None else [leaf for part in parts for leaf in flat(part)]
+
+
+def assert_same(result, expected):
+    assert flat(json.loads(result.model_dump_json())) == pytest.approx(
+        flat(json.loads(expected.model_dump_json())), abs=1e-3
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["rank", "diagnose"])
+def test_ten_kills_at_random_moments_change_no_result(model_folder, tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(Local, "request_tokens", 2000)
+    expected, pick = job(kind, model_folder, tmp_path / "whole"), random.Random(0)
+    for _ in range(10):
+        moment = pick.randint(2, 4), pick.uniform(0.001, 0.1)
+        process = child(__file__, "doomed", kind, model_folder, tmp_path / "run", *moment, signal.SIGKILL)
+        process.join()
+        assert process.exitcode == -signal.SIGKILL
+    assert_same(job(kind, model_folder, tmp_path / "run"), expected)
+
+
+def cramped(model_folder, out, limit):
+    """Do the job on a disk that takes no file past `limit` bytes."""
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+    with pytest.raises(OSError, match="work.sqlite"):
+        job("rank", model_folder, out)
+
+
+def test_ctrl_c_and_a_full_disk_leave_only_saved_work(model_folder, ranked, tmp_path):
+    for arguments, status in (
+        (("cramped", model_folder, tmp_path, 60_000), 0),
+        (("doomed", "rank", model_folder, tmp_path, 3, 0.02, signal.SIGINT), 1),
+    ):
+        process = child(__file__, *arguments)
+        process.join()
+        assert process.exitcode == status and {path.name for path in tmp_path.iterdir()} <= {".lock", runs.WORK}
+    assert job("rank", model_folder, tmp_path).verdict.effect.mean == pytest.approx(
+        ranked[1].verdict.effect.mean, abs=1e-3
+    )
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])
+def test_a_write_that_fails_keeps_the_old_file(tmp_path, monkeypatch, error):
+    def failing(descriptor):
+        raise error
+
+    files.write(tmp_path / "file", "old")
+    monkeypatch.setattr(os, "fsync", failing)
+    with pytest.raises(type(error)):
+        files.write(tmp_path / "file", "new")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_second_run_into_a_busy_folder_is_refused(steerable, tmp_path):
+    with runs.working(tmp_path, "", False), pytest.raises(InputError, match="another run is using this folder"):
+        steerable.rank(POOL, ROWS, out=tmp_path)
+
+
+@pytest.fixture
+def requests(monkeypatch):
+    made, run = [], Local._halving
+    monkeypatch.setattr(Local, "_halving", lambda self, job, work: made.append(work) or run(self, job, work))
+    return made
+
+
+def test_a_rerun_computes_nothing_and_a_new_candidate_only_itself(steerable, tmp_path, requests):
+    first = steerable.rank(POOL, ROWS, out=tmp_path, **QUICK)
+    requests.clear()
+    assert steerable.rank(POOL, ROWS, out=tmp_path, **QUICK).result == first.result and not requests
+    (new,) = planted.noise(1, seed=7)
+    steerable.rank([*POOL, replace(new, name="new")], ROWS, out=tmp_path, force=True, **QUICK)
+    shifts = torch.cat([work["edits"]["terms"][1]["shifts"][1:] for work in requests])
+    assert torch.cosine_similarity(shifts, new.flat[None]).abs().min() > 0.999
+
+
+def retrained():
+    model = planted.steerable()
+    model.model.layers[3].mlp.up_proj.weight.data[5, 5] += 3
+    return SteerGuard((model, tiny.tokenizer()))
+
+
+def retemplated():
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = tiny.TEMPLATE.replace("<s>", "<s>is ")
+    return SteerGuard((planted.steerable(), tokenizer))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"guard": retrained},
+        {"guard": retemplated},
+        {"guard": lambda: SteerGuard((planted.steerable().bfloat16(), tiny.tokenizer()))},
+        {"vectors": [replace(POOL[0], layers={1: POOL[0].flat + 0.01})]},
+        {"task": [{**row, "chosen": row["chosen"] + "q"} for row in ROWS]},
+        {"positions": "all"},
+        {"window": (0, 2)},
+        {"budget": 0.05},
+        {"seed": 1},
+    ],
+    ids=lambda change: getattr(change.get("guard"), "__name__", next(iter(change))),
+)
+def test_changing_anything_that_matters_recomputes(tmp_path_factory, change):
+    def rank(guard=lambda: SteerGuard((planted.steerable(), tiny.tokenizer())), vectors=POOL[:1], task=ROWS, **more):
+        verdict = guard().rank(vectors, task, **QUICK, **more).verdict
+        return verdict.effect.mean, verdict.chance
+
+    out = tmp_path_factory.getbasetemp() / "keyed"
+    before = rank(out=out, force=True)
+    with pytest.raises(InputError, match="finished result for other inputs"):
+        rank(out=out, **change)
+    after = rank(out=out, force=True, **change)
+    assert after != before and after == pytest.approx(rank(**change), abs=2e-5 if "guard" not in change else 0.02)
