@@ -21,6 +21,7 @@ from steerguard.formats import load_sae, load_vectors
 from steerguard.positions import Window
 from steerguard.prompt import Prompt, PromptLike
 from steerguard.ranking import protocol as ranking
+from steerguard.ranking.dosing import TOLERANCE
 from steerguard.ranking.pool import Pool
 from steerguard.ranking.protocol import Ranking
 from steerguard.ranking.readouts import Readout, describe
@@ -131,12 +132,15 @@ class SteerGuard:
         return [[session.codec.text(next(replies)) for _ in tokens] for _ in edits]
 
     def dose(
-        self, vectors: Sequence[SteeringVector], budget: float = 0.1, positions: str = "decode"
+        self,
+        vectors: Sequence[SteeringVector],
+        budget: float = 0.1,
+        positions: str = "decode",
+        tolerance: float = TOLERANCE,
     ) -> list[SteeringVector]:
         """Each vector scaled to `budget` nats of damage, as a ranking would, or to the median state's norm."""
-        return ranking.dosed(
-            self._session("Dosing"), vectors, validated(RankSettings, {"budget": budget, "positions": positions})
-        )
+        settings = validated(RankSettings, {"budget": budget, "positions": positions})
+        return ranking.dosed(self._session("Dosing"), vectors, settings, tolerance)
 
     def fit(
         self,

@@ -11,8 +11,11 @@ WIDTH, LAYER = 128, 1
 _LIKED, _DISLIKED = "qzjk", "xwvb"
 
 
-def steerable():
-    """A tiny Llama in which coordinate 0 does one thing only: it favours the liked letters over the disliked."""
+def steerable(shown=0.0):
+    """A tiny Llama in which coordinate 0 does one thing only: it favours the liked letters over the disliked.
+
+    With `shown`, the letters' own states lie that far along it, so that CAA can find it.
+    """
     model, tokenizer = tiny.model(hidden_size=WIDTH, initializer_range=0.06), tiny.tokenizer()
     with torch.no_grad():
         model.lm_head.weight.mul_(3)
@@ -25,6 +28,7 @@ def steerable():
             ids = tokenizer.convert_tokens_to_ids(list(letters))
             model.lm_head.weight[ids] *= 0.3
             model.lm_head.weight[ids, 0] = 0.15 * sign
+            model.model.embed_tokens.weight[ids, 0] = shown * sign
     return model
 
 

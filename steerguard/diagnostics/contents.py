@@ -85,11 +85,7 @@ def contents(site: Site) -> list[Table]:
         scores = {part: probe((states @ basis).numpy(), hits, replies) for part, basis in probed.items()}
         probes.append({"next token": name, "seen": int(hits.sum()), **scores})
 
-    compared = {
-        **bases,
-        "non-shared": others[:, : q.shape[1]],
-        **({"prefill": site.prefill.basis} if site.prefill else {}),
-    }
+    compared = {**bases, "non-shared": others[:, : q.shape[1]], "prefill": site.prefill_basis}
     overlaps: list[dict[str, Cell]] = [
         {"tokens": name, "count": len(own), **{part: _overlap(own, basis) for part, basis in compared.items()}}
         for name, own in zip(listed, rows, strict=True)

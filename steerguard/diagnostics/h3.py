@@ -21,7 +21,7 @@ from steerguard.subspace.geometry import angles, similarity
 RULE = (
     "Supported if, edited at the decode positions, the decode basis costs more accuracy than the prefill basis of "
     "the same rank: a one-sided sign-flip test at p ≤ 0.05, pooled over the tasks that are above chance. Inconclusive "
-    "if either basis is empty, or if every task is at chance."
+    "if the decode basis is empty, if the prompts' states don't vary, or if every task is at chance."
 )
 _FIXED_RANK = 16
 _DECODE, _PREFILL = "decode at decode", "prefill at decode"
@@ -34,7 +34,7 @@ def hypothesis(status: Status, reason: str) -> Hypothesis:
 def transfer(site: Site) -> tuple[Hypothesis, list[Table]]:
     bases = _at_one_rank(site, site.subspace)
     if not bases:
-        reason = "No component of the last prompt token's states is shared, so there is no prefill basis to compare."
+        reason = "The last prompt token's states don't vary, so there is no prefill basis to compare."
         return hypothesis("inconclusive", reason), []
     outcome, rows = _grid(site, bases, ("decode", "prefill-last"))
     accuracy = outcome.accuracy(BASE, outcome.pooled)
@@ -50,6 +50,8 @@ def transfer(site: Site) -> tuple[Hypothesis, list[Table]]:
         f"At rank {bases['decode'].shape[1]}, the decode basis costs {costs[0]:.1f} points of accuracy and the "
         f"prefill basis {costs[1]:.1f} (p = {p:.2g})."
     )
+    if site.prefill and not site.prefill.size:
+        reason += " No prefill component is shared, so those that come nearest stand in."
     return hypothesis("supported" if p <= LEVEL else "not supported", reason), tables
 
 
@@ -62,7 +64,7 @@ def variations(site: Site) -> list[Table]:
     rank = min(_FIXED_RANK, site.subspace.k, site.prefill.k)
     runs = {
         "equal numbers of states": _at_one_rank(site, equal) if equal else {},
-        f"rank {rank}": {"decode": _most_shared(site.subspace, rank), "prefill": _most_shared(site.prefill, rank)},
+        f"rank {rank}": {"decode": site.subspace.most_shared(rank), "prefill": site.prefill.most_shared(rank)},
     }
     rows = [{"run": name, **row} for name, bases in runs.items() if bases for row in _grid(site, bases, ("decode",))[1]]
     tables = [Table(key="h3-variations", title="The same comparison, under other conditions", rows=rows)]
@@ -77,15 +79,9 @@ def variations(site: Site) -> list[Table]:
 
 
 def _at_one_rank(site: Site, decode: Subspace) -> dict[str, torch.Tensor]:
-    rank = min(decode.size, site.prefill.size) if site.prefill else 0
-    if not rank or not site.prefill:
+    if not (rank := min(decode.size, site.prefill_basis.shape[1])):
         return {}
-    return {"decode": decode.basis[:, :rank], "prefill": site.prefill.basis[:, :rank], "random": site.random(rank)}
-
-
-def _most_shared(subspace: Subspace, rank: int) -> torch.Tensor:
-    least = subspace.shares.topk(subspace.m, dim=0).values[-1]
-    return subspace.components[:, least.topk(rank).indices]
+    return {"decode": decode.basis[:, :rank], "prefill": site.prefill_basis[:, :rank], "random": site.random(rank)}
 
 
 def _thinned(site: Site) -> dict[str, Moments]:

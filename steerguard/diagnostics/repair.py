@@ -22,7 +22,7 @@ _BASES: dict[str, Callable[[Site], torch.Tensor]] = {
     "shared": lambda site: site.subspace.basis,
     "random": lambda site: site.random(site.subspace.size),
     "top components": lambda site: site.subspace.components[:, : site.subspace.size],
-    "prefill": lambda site: site.prefill.basis[:, : site.subspace.size] if site.prefill else site.random(0),
+    "prefill": lambda site: site.prefill_basis[:, : site.subspace.size],
 }
 
 

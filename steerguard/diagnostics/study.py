@@ -121,6 +121,13 @@ class Site:
         return self.study.fitted(self.study.prefill[self.layer])
 
     @cached_property
+    def prefill_basis(self) -> torch.Tensor:
+        """Its shared components; if it has none, as many as Q has of those that come nearest."""
+        if self.prefill is None:
+            return self.random(0)
+        return self.prefill.basis if self.prefill.size else self.prefill.most_shared(self.subspace.size)
+
+    @cached_property
     def mean(self) -> torch.Tensor:
         return torch.stack([own.mean for own in self.moments.values()]).mean(0).float()
 

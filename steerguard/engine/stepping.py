@@ -15,6 +15,29 @@ from steerguard.engine.jobs.edits import edit_block, layers_of
 from steerguard.engine.jobs.forest import copies, groves, grow, inputs
 
 
+class _Room(transformers.DynamicLayer):
+    """One layer's keys and values, allocated once. Growing them at every step costs as much as the step itself."""
+
+    def __init__(self, keys: torch.Tensor, values: torch.Tensor, length: int) -> None:
+        super().__init__()
+        self.lazy_initialization(keys, values)
+        self._whole = keys, values
+        self._show(len(keys), length)
+
+    def _show(self, rows: int, length: int) -> None:
+        self.keys, self.values = (side[:rows, :, :length] for side in self._whole)
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        self._show(len(keys), self.keys.shape[2] + 1)
+        self.keys[:, :, -1:], self.values[:, :, -1:] = keys, values
+        return self.keys, self.values
+
+    def batch_select_indices(self, indices: torch.Tensor) -> None:
+        moved = (indices != torch.arange(len(indices))).nonzero()[:, 0]
+        self.keys[moved], self.values[moved] = self.keys[indices[moved]], self.values[indices[moved]]
+        self._show(len(indices), self.keys.shape[2])
+
+
 def generate(model: Any, layout: dict[str, Any], work: dict[str, Any], size: int) -> dict[str, Any]:
     """The same contract as `decode.generate`."""
     return decode.in_batches(work, size, lambda lines: _decode(model, layout, work, lines, size))
@@ -22,7 +45,7 @@ def generate(model: Any, layout: dict[str, Any], work: dict[str, Any], size: int
 
 def _decode(model: Any, layout: dict[str, Any], work: dict[str, Any], lines: list[Any], size: int) -> tuple[Any, Any]:
     terms = {layer: work["edits"]["terms"][layer] for layer in layers_of(work["edits"], {line[0] for line in lines})}
-    cache, mask = _prefill(model, layout, work["edits"], terms, lines, size)
+    cache, mask = _prefill(model, layout, work, terms, lines, size)
     owner, token = torch.tensor([[line[0], line[1][-1]] for line in lines]).split(1, dim=1)
     generators = [torch.Generator().manual_seed(line[2]) for line in lines]
     replies: list[list[int]] = [[] for _ in lines]
@@ -47,19 +70,22 @@ def _decode(model: Any, layout: dict[str, Any], work: dict[str, Any], lines: lis
         if not going:
             break
         if len(going) < len(live):
+            # The last rows fill the gaps, and the others stay where they are.
+            spare = [at for at in going if at >= len(going)]
+            going = [at if at in going else spare.pop() for at in range(len(going))]
             cache.batch_select_indices(torch.tensor(going))
             live, token, mask = [live[at] for at in going], token[going], mask[going]
     return replies, states
 
 
 def _prefill(
-    model: Any, layout: dict[str, Any], bundle: dict[str, Any], terms: dict[int, Any], lines: list[Any], size: int
+    model: Any, layout: dict[str, Any], work: dict[str, Any], terms: dict[int, Any], lines: list[Any], size: int
 ) -> tuple[Any, torch.Tensor]:
     """A left-padded cache of all but each prompt's last token, and its mask. Shared tokens are read once."""
     lengths = torch.tensor([len(line[1]) - 1 for line in lines])
     width, cache = int(lengths.max()), transformers.DynamicCache()
     # Lines whose edits leave the prompt alone share all of it.
-    readers = [(line[0] if bundle["own_prompt"][line[0]] else -1, line[1]) for line in lines]
+    readers = [(line[0] if work["edits"]["own_prompt"][line[0]] else -1, line[1]) for line in lines]
     distinct = sorted({reader for reader in readers if len(reader[1]) > 1})
     places: dict[Any, list[int]] = {}
     parts: list[Any] = []
@@ -77,9 +103,10 @@ def _prefill(
         feed = inputs(forest, node, owner + 1, layout["dtype"])
         _pass(model, layout, feed, parts[-1], owner[None], forest["step"][node][None], terms, ())
     index = torch.tensor([([0] * width + places.get(reader, []))[len(reader[1]) - 1 :] for reader in readers])
-    for layer, held in enumerate(zip(*(part.layers for part in parts), strict=True)):
-        sides = (torch.cat([getattr(own, side)[0] for own in held], dim=1) for side in ("keys", "values"))
-        cache.update(*(side[:, index].transpose(0, 1) for side in sides), layer)
+    index = torch.nn.functional.pad(index, (0, work["tokens"]))
+    for held in zip(*(part.layers for part in parts), strict=True):
+        keys, values = (torch.cat([getattr(own, side)[0] for own in held], dim=1) for side in ("keys", "values"))
+        cache.layers.append(_Room(keys[:, index].transpose(0, 1), values[:, index].transpose(0, 1), width))
     return cache, (torch.arange(width) >= width - lengths[:, None]).long()
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from steerguard.errors import InputError
 from steerguard.files import seed_from
-from steerguard.ranking.dosing import Dosed, Doser
+from steerguard.ranking.dosing import CLOSE, Dosed, Doser
 from steerguard.ranking.pool import Pool
 from steerguard.ranking.race import race
 from steerguard.ranking.scoring import Exam, Scorer
@@ -149,7 +149,12 @@ class Chooser:
             if 0 in settings.alphas or not own:
                 plain.append((entrant, 0.0, dosed))
         self._session.stage = "Dosing the repairs"
-        doses = self._dose([v for _, _, v in repaired], [originals[entrant].vector.norm for entrant, _, _ in repaired])
+        vectors, before = [vector for _, _, vector in repaired], [originals[entrant] for entrant, _, _ in repaired]
+        if settings.strength == "given":
+            doses = self._doser.measured(vectors)
+        else:
+            damages = [own.damage if own.damage and own.damage > 1e-6 else settings.budget for own in before]
+            doses = self._doser.dose(vectors, damages, [own.vector.norm for own in before], CLOSE)
         return plain + [(entrant, alpha, dosed) for (entrant, alpha, _), dosed in zip(repaired, doses, strict=True)]
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from steerguard.edit import BASELINE, Edit
 from steerguard.engine.session import Line, Session
@@ -15,7 +16,8 @@ from steerguard.tasks.embedded import neutral_prompts
 from steerguard.vector import SteeringVector
 
 PROMPTS, TOKENS = 6, 20
-TOLERANCE = 0.1
+# A repair gains a few percent, so it is matched to its original more closely than candidates are to the budget.
+TOLERANCE, CLOSE = 0.1, 0.02
 _ROUNDS = 8
 
 
@@ -56,9 +58,14 @@ class Doser:
         return min(self.state_norms[layer] / norm for layer, norm in unit.norms.items() if norm)
 
     def dose(
-        self, vectors: Sequence[SteeringVector], budget: float, starts: Sequence[float] | None = None
+        self,
+        vectors: Sequence[SteeringVector],
+        budget: ArrayLike,
+        starts: Sequence[float] | None = None,
+        tolerance: float = TOLERANCE,
     ) -> list[Dosed]:
-        """Each vector within 10% of `budget`, or at its ceiling. One that won't settle stays under the budget."""
+        """Each vector at its `budget`, within `tolerance`, or at its ceiling. One that won't settle stays under it."""
+        budgets = np.broadcast_to(budget, len(vectors)).tolist()
         units = [vector.unit() for vector in vectors]
         ceilings = [self.ceiling(unit) for unit in units]
         guesses = starts or [
@@ -72,10 +79,10 @@ class Doser:
             for index, kl in zip(list(pending), self.damage([units[i] * d for i, d in pending.items()]), strict=True):
                 dose = pending.pop(index)
                 trials[index].append((dose, float(kl)))
-                settled = abs(kl / budget - 1) <= TOLERANCE or (kl < budget and dose >= ceilings[index])
+                settled = abs(kl / budgets[index] - 1) <= tolerance or (kl < budgets[index] and dose >= ceilings[index])
                 if not settled and (math.isfinite(kl) or len(trials[index]) < 3):
-                    pending[index] = min(_next_dose(trials[index], budget), ceilings[index])
-        best = [_best_trial(own, budget) for own in trials]
+                    pending[index] = min(_next_dose(trials[index], budgets[index]), ceilings[index])
+        best = [_best_trial(own, most * (1 + tolerance)) for own, most in zip(trials, budgets, strict=True)]
         return [Dosed(unit * dose, kl) for unit, (dose, kl) in zip(units, best, strict=True)]
 
 
@@ -90,6 +97,6 @@ def _next_dose(trials: list[tuple[float, float]], budget: float) -> float:
     return dose * min(max((budget / kl) ** (1 / power), 1 / 16), 16)
 
 
-def _best_trial(trials: list[tuple[float, float]], budget: float) -> tuple[float, float]:
-    within = [trial for trial in trials if trial[1] <= budget * (1 + TOLERANCE)]
+def _best_trial(trials: list[tuple[float, float]], most: float) -> tuple[float, float]:
+    within = [trial for trial in trials if trial[1] <= most]
     return within[-1] if within else min(trials)

@@ -101,11 +101,16 @@ def choose(
     return chooser, chooser.choose(), scorer, doser
 
 
-def dosed(session: Session, vectors: Sequence[SteeringVector], settings: RankSettings) -> list[SteeringVector]:
+def dosed(
+    session: Session, vectors: Sequence[SteeringVector], settings: RankSettings, tolerance: float
+) -> list[SteeringVector]:
     layers = Pool.of(vectors, session.shape, any_scale=False, any_sign=False).layers
     doser = Doser(session, layers, settings.positions, settings.window)
     session.stage = "Dosing"
-    return [replace(own.vector, positions=settings.positions) for own in doser.dose(vectors, settings.budget)]
+    return [
+        replace(own.vector, positions=settings.positions)
+        for own in doser.dose(vectors, settings.budget, None, tolerance)
+    ]
 
 
 def rank(

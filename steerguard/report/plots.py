@@ -75,7 +75,7 @@ def _doses(axes: Any, result: RankResult, table: Table) -> None:
     axes.errorbar(table.column("damage"), [own.mean for own in effects], yerr=_errors(effects), fmt="o-", color=BLUE)
     axes.axvline(result.verdict.damage, color=ORANGE, linestyle="--", linewidth=1, label="the dose chosen")
     axes.set(xlabel="damage (KL per token, nats)", ylabel=f"effect ({result.unit})")
-    axes.legend()
+    axes.figure.legend(loc="outside upper right")
 
 
 def _repair_gain(axes: Any, result: RankResult, table: Table) -> bool:
@@ -86,7 +86,7 @@ def _repair_gain(axes: Any, result: RankResult, table: Table) -> bool:
         axes.axhline(0, color=GREY, linewidth=0.8)
         axes.axvline(shown[0][0].overlap_chance, color=GREY, linestyle=":", label="chance overlap")
         axes.set(xlabel="overlap with the shared basis", ylabel=f"gain from the fullest repair ({result.unit})")
-        axes.legend(fontsize=8)
+        axes.figure.legend(loc="outside upper right", ncols=3, fontsize=8)
     return bool(shown)
 
 

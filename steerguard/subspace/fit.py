@@ -42,6 +42,11 @@ class Subspace:
         """The overlap of a random direction."""
         return math.sqrt(self.size / len(self.components))
 
+    def most_shared(self, rank: int) -> torch.Tensor:
+        """The `rank` components that would be shared at the highest tau."""
+        least = self.shares.topk(self.m, dim=0).values[-1]
+        return self.components[:, least.topk(min(rank, self.k)).indices]
+
     def overlap(self, vector: Any) -> float:
         """‖Qᵀv‖ / ‖v‖."""
         v = self._checked(vector)

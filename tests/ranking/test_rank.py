@@ -117,7 +117,8 @@ def test_repair_wins_where_the_shared_part_only_does_damage(steerable):
     leader = result.candidates[0]
     assert result.verdict.alpha == 1 and leader.repair_gain.low > 0 and leader.overlap > 0.9
     assert abs(torch.tensor(result.vector.layers[1]) @ junk) < 1e-3
-    assert [own.damage for own in result.variants] == pytest.approx([0.1] * 6, rel=0.1)
+    assert [own.damage for own in result.variants] == pytest.approx([0.1] * 6, rel=0.12)
+    assert [own.damage for own in result.variants[:3]] == pytest.approx([result.variants[0].damage] * 3, rel=0.02)
 
 
 def test_given_strengths_are_kept_and_garbled_generations_get_none(steerable):

@@ -55,6 +55,14 @@ def test_repair_removes_alpha_of_the_shared_part_and_nothing_else():
         subspace.repair(v, 1.5)
 
 
+def test_the_most_shared_components_are_the_shared_ones_even_where_none_reaches_tau():
+    states, _ = planted.task_states(0, shared=3)
+    usual, strict = fit_subspace(states).basis, fit_subspace(states, tau=0.9)
+    nearest = strict.most_shared(3)
+    assert (usual.shape[1], strict.size) == (3, 0)
+    torch.testing.assert_close(nearest @ nearest.T, usual @ usual.T)
+
+
 def test_a_planted_subspace_is_found():
     test = sharedness_test(planted.task_states(0, shared=3)[0], seed=0)
     assert test.supported and test.p_scramble == 0.01 and test.p_permutation < 0.01
