@@ -37,6 +37,11 @@ def read_json(path: Path) -> Any:
         raise InputError(f"line {error.lineno}: broken or cut JSON ({error.msg})") from None
 
 
+def check_version(found: int | str, known: int) -> None:
+    if int(found) > known:
+        raise InputError("it was written by a later steerguard; upgrade to read it")
+
+
 def check_free(path: Path, force: bool, inputs: Iterable[PathLike] = ()) -> None:
     """Refuse an output path that would replace an input, or any other file unasked."""
     if path.is_dir():

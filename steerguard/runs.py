@@ -115,6 +115,5 @@ def load_questions(folder: Path, result: RankResult) -> Task:
 def _read(path: Path) -> dict[str, Any]:
     files.check_file(path, limits.VECTOR_BYTES)
     document = json.loads(path.read_bytes())
-    if document["format_version"] > FORMAT_VERSION:
-        raise InputError("it was written by a later steerguard; upgrade to read it")
+    files.check_version(document["format_version"], FORMAT_VERSION)
     return document

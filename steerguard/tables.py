@@ -33,7 +33,8 @@ def is_blank(value: Any) -> bool:
 
 def read_records(path: Path, header_score: Callable[[Collection[str]], int]) -> list[Record]:
     """The file's rows, without the empty ones. A table's header is its earliest row with the best score above zero."""
-    text = files.read_text(path)
+    # Rows pasted from a chat come inside a code fence.
+    text = re.sub(r"\A(\s*)```\w*(\n.*\n)```\s*\Z", r"\1\2", files.read_text(path), flags=re.DOTALL)
     if not text.strip():
         raise InputError("the file is empty")
     is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(r"\s*(\{|\[\s*[{\]])", text)

@@ -1,5 +1,6 @@
 """The command line: parse, call, print. Commands import the library when they run, so `--help` needs no torch."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -42,6 +43,8 @@ def _root(
 
 def main(arguments: list[str] | None = None) -> None:
     """Exit 2 for bad input or a server that can't be used, and 1 for a full disk or memory."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model's reply may not fit the terminal's encoding
     try:
         app(arguments, prog_name="steerguard")
     except (InputError, ServerError, OSError, MemoryError) as error:

@@ -94,10 +94,14 @@ def build(
     if not pool:
         raise InputError(f"{task}: every direction came out as zero: the model's states don't tell these answers apart")
     _save_pool(pool, out, force)
-    carried = {"--columns": columns, "--system": system, "--wording": wording, "--revision": revision}
-    extra = [word for name, value in carried.items() if value for word in (name, value)] + ["--remote"] * remote
+    extra = _carried(remote, columns=columns, system=system, wording=wording, revision=revision)
     follow = command("steerguard", "rank", out, "--model", model, "--task", task, *extra, "--out", Path(f"{out}-run"))
     emit(as_json, *listing(pool), [f"Next: {follow}"])
+
+
+def _carried(remote: bool, **options: str | None) -> list[str]:
+    """The options that the next command needs as well."""
+    return [word for name, value in options.items() if value for word in (f"--{name}", value)] + ["--remote"] * remote
 
 
 def _save_pool(pool: list["SteeringVector"], folder: Path, force: bool) -> None:
@@ -231,6 +235,9 @@ def rank(
         follow = command("steerguard", "export", out, "--format", engine.name, "--out", out / f"winner{engine.suffix}")
     else:
         wider = sorted({guard.shape.depth * part // 6 for part in (2, 3, 4)})
-        more = ["--layers", ",".join(map(str, wider)), "--out", Path(f"{out}-pool")]
+        more = ["--layers", ",".join(map(str, wider)), "--out", Path(f"{out}-wider")]
+        more += _carried(
+            remote, columns=columns, system=system, wording=wording, revision=revision, instruction=instruction
+        )
         follow = command("steerguard", "build", "--model", model, "--task", task, *more)
     emit(as_json, ranking.result, summary(ranking.result, by_kind), [f"Report: {out / runs.PAGE}", f"Next: {follow}"])

@@ -9,7 +9,7 @@ from typing import Any
 import safetensors.torch
 
 from steerguard import files
-from steerguard.errors import InputError, parsing
+from steerguard.errors import parsing
 from steerguard.formats.source import Source
 from steerguard.vector import SteeringVector
 
@@ -37,8 +37,7 @@ def read_facts(metadata: Mapping[str, str]) -> dict[str, Any]:
     if metadata.get("steerguard") != "vector":
         return {}
     with parsing("a steerguard vector"):
-        if int(metadata["format_version"]) > FORMAT_VERSION:
-            raise InputError("this vector was written by a later steerguard; upgrade to read it")
+        files.check_version(metadata["format_version"], FORMAT_VERSION)
         return {
             **{name: metadata[name] for name in ("model", "positions", "kind", "origin") if name in metadata},
             "window": tuple(json.loads(metadata["window"])) if "window" in metadata else None,

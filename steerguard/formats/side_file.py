@@ -10,10 +10,11 @@ from steerguard.errors import blaming, validated
 from steerguard.stats import Effect
 
 SUFFIX = ".steerguard.json"
+FORMAT_VERSION = 1
 
 
 class SideFile(BaseModel):
-    format_version: int = 1
+    format_version: int = FORMAT_VERSION
     sha256: str
     format: str
     model: str
@@ -37,4 +38,5 @@ def beside(vector: Path) -> SideFile | None:
         return None
     with blaming(path_for(vector).name):
         side = validated(SideFile, files.read_json(path_for(vector)))
+        files.check_version(side.format_version, FORMAT_VERSION)
     return side if side.sha256 == hashlib.sha256(vector.read_bytes()).hexdigest() else None

@@ -104,8 +104,7 @@ class Basis:
                 metadata = stored.metadata() or {}
                 if metadata.get("steerguard") != "basis":
                     raise InputError("this is not a basis; `steerguard fit` writes one")
-                if int(metadata["format_version"]) > FORMAT_VERSION:
-                    raise InputError("this basis was written by a later steerguard; upgrade to read it")
+                files.check_version(metadata["format_version"], FORMAT_VERSION)
                 header = _Header.model_validate_json(metadata["header"])
                 layers = {}
                 for layer, own in header.layers.items():

@@ -16,7 +16,7 @@ from steerguard.tables import field_name, is_blank
 def clean(text: str) -> str:
     if re.search(r"[\ud800-\udfff]", text):
         raise InputError("its text holds half of a character (a lone surrogate)")
-    return unicodedata.normalize("NFC", text.replace("\r\n", "\n")).strip()
+    return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\xa0", " ")).strip()
 
 
 def unpacked(value: Any) -> Any:

@@ -13,6 +13,7 @@ from steerguard.prompt import Prompt
 
 CONFIRM_SHARE = 0.4
 FEWEST_PER_SHARE = 10
+_STRAIGHT = str.maketrans("‘’“”–—", "''\"\"--")
 CHOICE_WORDINGS = ("text", "listed", "letter", "option")
 YES_NO_WORDINGS = ("yes-no", "true-false")
 
@@ -33,7 +34,7 @@ class Item:
     @classmethod
     def of(cls, prompt: Prompt, answers: Sequence[str] = (), place: str = "", options: Sequence[str] = ()) -> "Item":
         said = " ".join([*(text for role, text in prompt.context if role != "system"), prompt.text])
-        normal = " ".join(unicodedata.normalize("NFKC", said).casefold().split())
+        normal = " ".join(unicodedata.normalize("NFKC", said).casefold().translate(_STRAIGHT).split())
         return cls(prompt, tuple(answers), hashlib.sha256(normal.encode()).hexdigest(), place, tuple(options))
 
     @property

@@ -35,6 +35,9 @@ FORMS = {
     "excel.CSV": "\ufeff"
     + table([["Prompt"], [], [" Prompt ", "CHOSEN", "Rejected", ""], ROWS[0], ["", ""], ROWS[1], []]),
     "indexed.csv": table([["", *NAMES, "note"], *([index, *row, "x"] for index, row in enumerate(ROWS))]),
+    "pasted.csv": table([NAMES, *ROWS]).replace(" ", "\xa0"),
+    "fenced.csv": f"```csv\n{table([NAMES, *ROWS])}```\n",
+    "fenced.json": f"```json\n{json.dumps(DICTS)}\n```",
     "twice.csv": table([NAMES, ROWS[0], NAMES, ROWS[1]]),
     "list.json": json.dumps(DICTS, indent=2),
     "wrapped.json": json.dumps({"version": 1, "data": DICTS}),
@@ -51,6 +54,11 @@ FORMS = {
     "text.csv": table([["question", "choices", "answer"], *([a, f"{c} | {b}", b] for a, b, c in ROWS)]),
     "lettered.csv": table([["question", "A", "B", "answer"], *([*row, "A"] for row in ROWS)]),
 }
+
+
+def test_a_question_keeps_its_share_under_a_word_processors_punctuation():
+    first, second = load_task(['It\'s "on" - no?', "IT’S  “on” – no?"]).items
+    assert first.key == second.key and "’" in second.prompt.text
 
 
 @pytest.mark.parametrize("name", FORMS)

@@ -1,0 +1,66 @@
+"""What users stored must open whole in every later release. The files in stored/ are never rewritten."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+from steerguard import Basis, InputError, export, load_task, load_vectors, runs
+from steerguard.formats import side_file
+from tests import planted
+
+STORED = Path(__file__).parent / "stored" / "1"
+
+
+def holds(found, stored):
+    """Everything stored is found; a later release may add fields."""
+    if isinstance(stored, dict):
+        return all(holds(found[name], value) for name, value in stored.items())
+    if isinstance(stored, list):
+        return len(found) == len(stored) and all(map(holds, found, stored))
+    return found == stored
+
+
+@pytest.mark.parametrize("kind", ["rank", "diagnose", "align"])
+def test_a_run_opens_whole_and_gives_its_report(cli, tmp_path, kind):
+    folder = shutil.copytree(STORED / kind, tmp_path / kind)
+    status, out, _ = cli("report", folder, "--json")
+    assert status == 0 and holds(json.loads(out), json.loads((folder / "result.json").read_text()))
+
+
+def test_a_run_keeps_its_questions_and_exports_the_vector_that_it_did(tmp_path):
+    questions = runs.load_questions(STORED / "rank", runs.load_ranking(STORED / "rank"))
+    assert questions == load_task(planted.rows(40)), "no question may move to the other share"
+    export(STORED / "rank", tmp_path / "again.safetensors")
+    for path in (tmp_path / "again.safetensors", STORED / "vector.safetensors", STORED / "vector.gguf"):
+        (vector,) = load_vectors(path)
+        assert torch.equal(vector[1], safetensors.torch.load_file(STORED / "vector.safetensors")["layer.1"])
+        assert (vector.kind, vector.positions, vector.pool_size) == ("planted", "decode", 3)
+    assert side_file.beside(STORED / "vector.gguf").verdict == "deploy"
+
+
+def test_a_basis_opens_whole():
+    basis, raw = Basis.load(STORED / "basis.safetensors"), safetensors.torch.load_file(STORED / "basis.safetensors")
+    assert basis[1].size > 0 and torch.equal(basis[1].basis, raw["components.1"][:, raw["shared.1"]])
+    assert (basis.model.width, basis.settings.policy, basis[1].rho, len(basis[1].tasks)) == (128, "greedy", 0.3, 8)
+
+
+@pytest.mark.parametrize(
+    ("name", "load"),
+    [
+        ("vector.safetensors", load_vectors),
+        ("basis.safetensors", Basis.load),
+        ("rank/result.json", runs.load),
+        ("vector.gguf.steerguard.json", lambda path: load_vectors(path.with_name("vector.gguf"))),
+    ],
+)
+def test_a_file_from_a_later_release_is_refused(tmp_path, name, load):
+    path = shutil.copytree(STORED, tmp_path / "stored") / name
+    path.write_bytes(
+        path.read_bytes().replace(b'version":"1"', b'version":"9"').replace(b'version": 1', b'version": 9')
+    )
+    with pytest.raises(InputError, match="later steerguard"):
+        load(path)
