@@ -49,7 +49,8 @@ def logprobs(guard: SteerGuard) -> Rows:
     ids = tokenizer(prompts, return_tensors="pt")["input_ids"].to(model.device)
     answers, vectors = [[" yes", " no"]] * PROMPTS, random_vectors(VECTORS, layer, guard.shape.width)
     targets = [tokenizer(answer, add_special_tokens=False)["input_ids"][0] for answer in answers[0]]
-    blocks, sample = model.get_submodule(blocks_path(model)), []
+    blocks = model.get_submodule(blocks_path(model))
+    sample: list[torch.Tensor] = []
 
     @torch.no_grad()
     def stepwise() -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from steerguard import SteeringVector
+from steerguard import Effect, SteeringVector
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -48,6 +48,8 @@ def random_vectors(count: int, layer: int, width: int, seed: int = 0) -> list[St
 
 def markdown(rows: Sequence[Mapping[str, Any]]) -> str:
     def cell(value: Any) -> str:
+        if isinstance(value, Effect):
+            return f"{value.mean:.3f} [{value.low:.3f}, {value.high:.3f}]"
         return "–" if value is None else f"{value:.3g}" if isinstance(value, float) else str(value)
 
     lines = [list(rows[0]), ["---"] * len(rows[0]), *([cell(value) for value in row.values()] for row in rows)]
