@@ -38,12 +38,13 @@ def child(path, name, *arguments):
 def doomed(kind, model_folder, out, requests, delay, sign):
     """Do the job, and be sent a signal at a moment after the given number of requests."""
     run, made = Local._halving, []
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
 
     def counted(*arguments):
         made.append(None)
         if len(made) == requests:
             signal.signal(signal.SIGALRM, lambda *_: os.kill(os.getpid(), sign))
-            signal.setitimer(signal.ITIMER_REAL, delay)
+            signal.setitimer(signal.ITIMER_REAL, delay, 1.0)  # Python drops an interrupt that lands in a finaliser
         return run(*arguments)
 
     Local._halving, Local.request_tokens = counted, 2000
