@@ -139,7 +139,7 @@ def test_ablation_equals_a_plain_projection_hook(guard):
         assert session.score([(Edit.ablation(1, q, 0.7, keep=keep), row)])[0][0] == pytest.approx(expected, abs=1e-3)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma3", "falcon", "gpt2"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma3", "falcon", "gpt2", "qwen3", "neox", "mixtral", "phi3"])
 def test_generation_and_its_states_equal_stepwise_decoding(architecture):
     model = tiny.model(architecture)
     prompts = [tuple(tiny.tokenizer()(prompt)["input_ids"]) for prompt in PROMPTS]
