@@ -53,7 +53,7 @@ class Edit:
     def then(self, term: Term) -> "Edit":
         return Edit((*self.terms, term))
 
-    @property
+    @cached_property
     def first_step(self) -> int:
         return min((term.span[0] for term in self.terms), default=0)
 

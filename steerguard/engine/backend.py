@@ -15,6 +15,7 @@ import torch
 import transformers
 
 from steerguard.engine import anatomy, loading
+from steerguard.engine.attention import can_tile, tile_attention
 from steerguard.engine.head import tile_head
 from steerguard.engine.hooks import remove_steering
 from steerguard.engine.text import Codec
@@ -24,6 +25,7 @@ from steerguard.stamp import Shape, Stamp
 
 Job = Callable[[Any, dict[str, Any], dict[str, Any], int], Any]
 SMALLEST_PASS = 8
+_LOGITS = 80_000_000  # values in one pass on the CPU, unless that would make it short
 
 
 class Backend(ABC):
@@ -60,10 +62,9 @@ class Backend(ABC):
         paths = {"blocks": anatomy.blocks_path(model), "head": anatomy.head_path(model)}
         return {**paths, "stops": self.stops, "pad": next(iter(self.stops), 0)}
 
-    def _pass_tokens(self, on_cpu: bool, free_bytes: float) -> int:
-        """Tokens in one pass: enough to keep matrix products fast, few enough for memory and for dense attention."""
+    def _pass_tokens(self, size: int, free_bytes: float) -> int:
+        """Tokens in one pass: `size`, halved until it fits."""
         per_token = 4 * (2 * self.config.vocab_size + 48 * self.shape.width)
-        size = 512 if on_cpu else 4096
         # GPT-2 and its kin also apply a fixed causal mask, as long as their context.
         while size > SMALLEST_PASS and (size * per_token > free_bytes / 2 or size > self.codec.context):
             size //= 2
@@ -126,7 +127,7 @@ class Local(Backend):
 
     def _halving(self, job: Job, work: dict[str, Any]) -> Any:
         device = self.model.device
-        size = min(self._pass_tokens(device.type == "cpu", _free_bytes(device)), self._ceiling)
+        size = min(self._pass_tokens(self._fastest_pass(), _free_bytes(device)), self._ceiling)
         while True:
             try:
                 with torch.no_grad(), warnings.catch_warnings():
@@ -141,6 +142,12 @@ class Local(Backend):
             gc.collect()
             torch.cuda.empty_cache()
 
+    def _fastest_pass(self) -> int:
+        """Matrix products gain from a long pass, while dense attention and the logits' memory grow with it."""
+        if self.model.device.type != "cpu":
+            return 4096
+        return min(max(_LOGITS // self.config.vocab_size, 512), 1536) if can_tile(self.model) else 512
+
     def _wrapped(self) -> Any:
         from nnsight import TransformersModel
 
@@ -149,6 +156,9 @@ class Local(Backend):
             model = anatomy.twin(self.model)
             remove_steering(model)
             tile_head(model)
+            tile_attention(model)
+            # Once glibc has freed a block this large, it keeps a layer's memory for the next, and faults in no more.
+            torch.empty(31 * 2**20, dtype=torch.uint8)
             model.generation_config = transformers.GenerationConfig()
             where = {} if getattr(model, "hf_device_map", None) else {"device": model.device}
             self._traced = state, TransformersModel(model, task="text-generation", tokenizer=self._tokenizer, **where)

@@ -20,7 +20,8 @@ class TiledHead(torch.nn.Linear):
         states = input.reshape(-1, self.in_features)
         if self._room is None or len(self._room) < len(states):
             self._room = None
-            self._room = states.new_empty(len(states), self.out_features)
+            # Rows a multiple of 4,096 bytes apart would compete for the same cache lines.
+            self._room = states.new_empty(len(states), self.out_features + 16)[:, : self.out_features]
         logits = self._room[: len(states)]
         for weights, tile in zip(self.weight.split(_TILE), logits.split(_TILE, dim=1), strict=True):
             torch.mm(states, weights.T, out=tile)

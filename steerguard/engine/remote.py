@@ -47,7 +47,7 @@ class Remote(Backend):
         huggingface._ID_CACHE.setdefault(name, name)  # else nnsight asks the hub for the name, even offline
         nnsight.register(jobs)
         self._layout = self._layout_of(self._traced._module)
-        self._size = self._pass_tokens(False, 8e9) // 4
+        self._size = self._pass_tokens(4096, 8e9) // 4
 
     @property
     def layout(self) -> dict[str, Any]:

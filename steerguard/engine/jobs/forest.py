@@ -114,5 +114,6 @@ def copies(forest: dict[str, Any], cells: list[Any], own_prompt: bool) -> tuple[
     """The (owner, node) pairs that cells need, before step 0 and from it on. Ancestors come first."""
     prompts = {(edit if own_prompt else -1, row) for edit, row in cells}
     early = {(owner, node) for owner, row in prompts for node in forest["prompt"][row]}
-    late = {(edit, node) for edit, row in cells for node in forest["reply"][row]}
-    return sorted(early), sorted(late)
+    late = {(forest["reply"][row][0], edit, node) for edit, row in cells for node in forest["reply"][row]}
+    # The branches of one prompt stand together, so that neighbours attend to much the same tokens.
+    return sorted(early), [(edit, node) for _, edit, node in sorted(late)]

@@ -5,19 +5,18 @@ from __future__ import annotations
 import torch
 
 
-def normalisers(logits: torch.Tensor) -> torch.Tensor:
-    """logsumexp of each row in float32, by the fused log_softmax, a few rows at a time so that it stays in cache."""
-    parts = logits.split(8 if logits.device.type == "cpu" else 1024)
-    return torch.cat([part.amax(-1).float() - part.log_softmax(-1, dtype=torch.float32).amax(-1) for part in parts])
-
-
 def answer_sums(logits: torch.Tensor, reads: list[list[int]], targets: list[list[int]]) -> torch.Tensor:
     """For each answer, the summed log-probability of its tokens `targets`, read at the rows `reads` of `logits`."""
-    rows = torch.tensor([row for answer in reads for row in answer], device=logits.device)
-    tokens = torch.tensor([token for answer in targets for token in answer], device=logits.device)
-    picked = (logits[rows, tokens].float() - normalisers(logits)[rows]).cpu().double()
-    owner = torch.repeat_interleave(torch.tensor([len(answer) for answer in reads]))
-    return torch.zeros(len(reads), dtype=torch.float64).index_add_(0, owner, picked)
+    rows, order = torch.tensor([row for answer in reads for row in answer]).sort()
+    tokens = torch.tensor([token for answer in targets for token in answer])[order]
+    owner = torch.repeat_interleave(torch.tensor([len(answer) for answer in reads]))[order]
+    # A few rows at a time, so that their log-probabilities stay in cache.
+    count = 16 if logits.device.type == "cpu" else 1024
+    sizes = torch.bincount(rows // count).tolist()
+    places = (rows % count * logits.shape[1] + tokens).to(logits.device).split(sizes)
+    parts = zip(logits.split(count), places, strict=False)
+    picked = torch.cat([part.log_softmax(-1, dtype=torch.float32).take(own) for part, own in parts])
+    return torch.zeros(len(reads), dtype=torch.float64).index_add_(0, owner, picked.cpu().double())
 
 
 def reference_of(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
