@@ -89,23 +89,30 @@ def _prefill(
     distinct = sorted({reader for reader in readers if len(reader[1]) > 1})
     places: dict[Any, list[int]] = {}
     parts: list[Any] = []
-    for run in groves([((edit, *prompt), ()) for edit, prompt in distinct], size):
-        batch = [distinct[at] for at in run]
+    queue = [[distinct[at] for at in run] for run in groves([((edit, *prompt), ()) for edit, prompt in distinct], size)]
+    while queue:
+        batch = queue.pop(0)
         forest = grow([(prompt, ()) for _, prompt in batch])
         early, _ = copies(forest, [(edit, row) for row, (edit, _) in enumerate(batch)], True)
         owner, node = torch.tensor(early).unbind(1)
-        column = {copy: at for at, copy in enumerate(early, sum(part.get_seq_length() for part in parts))}
+        # Counted from 1, since `inputs` lets every edit see the tokens of owner -1.
+        feed, read = inputs(forest, node, owner + 1, layout["dtype"]), transformers.DynamicCache()
+        _pass(model, layout, feed, read, owner[None], forest["step"][node][None], terms, ())
+        if len(batch) > 1 and read.layers[-1].values.isnan().any():
+            # Zero attention to a NaN is still NaN, so one bad prompt spoils its pass. Halve until it is alone.
+            queue[:0] = [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
+            continue
+        # Column 0 holds zeros, for padding.
+        column = {copy: at for at, copy in enumerate(early, 1 + sum(part.get_seq_length() for part in parts))}
         places.update(
             {own: [column[own[0], n] for n in path] for own, path in zip(batch, forest["prompt"], strict=True)}
         )
-        parts.append(transformers.DynamicCache())
-        # Counted from 1, since `inputs` lets every edit see the tokens of owner -1.
-        feed = inputs(forest, node, owner + 1, layout["dtype"])
-        _pass(model, layout, feed, parts[-1], owner[None], forest["step"][node][None], terms, ())
+        parts.append(read)
     index = torch.tensor([([0] * width + places.get(reader, []))[len(reader[1]) - 1 :] for reader in readers])
     index = torch.nn.functional.pad(index, (0, work["tokens"]))
     for held in zip(*(part.layers for part in parts), strict=True):
-        keys, values = (torch.cat([getattr(own, side)[0] for own in held], dim=1) for side in ("keys", "values"))
+        sides = ([getattr(own, side)[0] for own in held] for side in ("keys", "values"))
+        keys, values = (torch.cat([torch.zeros_like(own[0][:, :1]), *own], dim=1) for own in sides)
         cache.layers.append(_Room(keys[:, index].transpose(0, 1), values[:, index].transpose(0, 1), width))
     return cache, (torch.arange(width) >= width - lengths[:, None]).long()
 

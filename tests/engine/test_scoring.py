@@ -4,6 +4,7 @@ import torch
 
 from steerguard import InputError, SteerGuard, SteeringVector, steer
 from steerguard.edit import BASELINE, Edit
+from steerguard.engine import attention
 from steerguard.engine.backend import Local
 from steerguard.engine.jobs import packed
 from steerguard.engine.session import Line, Session
@@ -48,6 +49,33 @@ def test_scores_equal_stepwise_cached_decoding_in_all_five_modes(architecture):
         np.testing.assert_allclose(scores, stepwise(model, tokenizer, vectors(), positions), atol=2e-3)
     assert len({np.nansum(scores).round(2) for scores in found.values()}) == 5, "the modes must differ"
     assert guard._backend.packs == (architecture not in UNPACKED)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma3", "gpt2", "neox", "mixtral", "phi3"])
+@pytest.mark.parametrize("positions", ["decode", "all"])
+def test_a_pass_long_enough_for_tiled_attention_equals_stepwise_decoding(architecture, positions, monkeypatch):
+    model = tiny.model(architecture, **({"sliding_window": 64} if architecture == "gemma3" else {})).cpu()
+    made, tiles_of = [], attention.tiles_of
+    monkeypatch.setattr(attention, "tiles_of", lambda mask: made.append(tiles_of(mask)) or made[-1])
+    pool = [SteeringVector("v", {0: tiny.direction(seed)}) for seed in range(24)]
+    scores = SteerGuard((model, tiny.tokenizer())).logprobs(pool, PROMPTS, ANSWERS, positions)
+    np.testing.assert_allclose(scores[1::11], stepwise(model, tiny.tokenizer(), pool[1::11], positions), atol=2e-3)
+    assert any(made) and model.config._attn_implementation == "sdpa"
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_tiled_attention_equals_dense_attention_on_any_forest(seed):
+    torch.manual_seed(seed)
+    length = int(torch.randint(300, 500, ()))
+    sees = torch.eye(length, dtype=torch.bool)
+    for node in range(1, length):
+        sees[node] |= sees[int(torch.randint(node, ()))]
+    mask = torch.where(sees, torch.randn(length, length), torch.finfo().min)[None, None]
+    query, key, value = (torch.randn(1, heads, length, 8) for heads in (6, 2, 2))
+    weights = (0.7 * query @ key.repeat_interleave(3, 1).mT + mask).softmax(-1)
+    expected = (weights @ value.repeat_interleave(3, 1)).transpose(1, 2)
+    assert attention.tiles_of(mask[0, 0])
+    torch.testing.assert_close(attention.attend(None, query, key, value, mask, scaling=0.7)[0], expected)
 
 
 @pytest.mark.real
@@ -107,7 +135,7 @@ def test_running_out_of_memory_halves_the_pass_and_changes_no_score(guard, monke
 
     monkeypatch.setattr(packed, "score", cramped)
     np.testing.assert_allclose(small.logprobs(vectors() * 5, PROMPTS, ANSWERS, positions), expected, atol=1e-4)
-    assert sizes[-3:] == [64, 32, 16]
+    assert sizes == [sizes[0] >> turn for turn in range(len(sizes))] and sizes[-2] > 16 >= sizes[-1]
 
 
 @pytest.mark.parametrize("architecture", ["llama", "falcon-alibi"])
@@ -184,6 +212,20 @@ def test_prompts_that_share_tokens_generate_as_if_alone_under_every_edit(archite
     sampled = session.generate(lines, 4, temperature=1.0)
     monkeypatch.setattr(session, "_packing_limit", 0)  # now by the model's own `generate`
     assert session.generate(lines, 4, temperature=1.0) == sampled != list(map(tuple, expected))
+
+
+@pytest.mark.parametrize("place", range(3))
+def test_a_vector_that_makes_nan_in_a_prompt_spoils_no_other_reply(place):
+    model = tiny.model()
+    model.model.layers[1].register_forward_hook(lambda _, args, out: out.masked_fill(out.abs() > 1e4, torch.nan))
+    prompts, good = [(5, 6, 7), (8, 9, 10, 11, 12)], vectors()[:2]
+    edits = [Edit.steering(vector, "all") for vector in good]
+    edits.insert(place, Edit.steering(SteeringVector("poison", {0: 1e6 * tiny.direction(0)}), "all"))
+    session = SteerGuard((model, tiny.tokenizer()))._session()
+    replies = session.generate([Line(edit, prompt) for edit in edits for prompt in prompts], 4)
+    del replies[2 * place : 2 * place + 2]
+    expected = [oracle.greedy(model, prompt, 4, oracle.adding(v.layers), "all") for v in good for prompt in prompts]
+    assert list(map(list, replies)) == expected
 
 
 def test_sampling_follows_the_tempered_distribution_and_repeats():
