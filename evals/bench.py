@@ -1,6 +1,5 @@
 """Speed, each figure a ratio to a baseline measured in the same run."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -117,23 +116,21 @@ def choice(guard: SteerGuard) -> Rows:
 
 
 def refit(guard: SteerGuard) -> Rows:
-    """d = 2048 and 48,000 states in 8 tasks, with variances that fall as 1/i. We work in float64."""
+    """d = 2048 and 48,000 states in 8 tasks, with variances that fall as 1/i. We start from each task's moments."""
     generator, width = torch.Generator().manual_seed(0), 2048
     states = {
         f"task{n}": torch.randn(6000, width, generator=generator) / torch.arange(1, width + 1) ** 0.5 for n in range(8)
     }
     moments = {name: Moments.of(own) for name, own in states.items()}
     pooled = torch.cat([(own - own.mean(0)) / len(own) ** 0.5 for own in states.values()])
-    single, double = (seconds(partial(torch.linalg.svd, own, full_matrices=False)) for own in (pooled, pooled.double()))
+    theirs = seconds(lambda: torch.linalg.svd(pooled, full_matrices=False), 2)
     spectrum = Spectrum(moments)
     times = {
-        "tasks": seconds(lambda: fit_subspace(dict(list(moments.items())[1:])), 2),
+        "tasks": seconds(lambda: fit_subspace(moments), 2),
         "rho or tau": (spectrum.subspace(), seconds(lambda: spectrum.subspace(0.97, 1e-3)))[1],
     }
-    return [
-        row(f"refit for new {what}", times[what], f"an SVD of the states in float{bits}", theirs, "10×")
-        for what, bits, theirs in (("rho or tau", 32, single), ("tasks", 32, single), ("tasks", 64, double))
-    ]
+    baseline = "an SVD of the states in float32"
+    return [row(f"refit for new {what}", own, baseline, theirs, "10×") for what, own in times.items()]
 
 
 def generation(guard: SteerGuard) -> Rows:

@@ -11,7 +11,7 @@ from steerguard.files import digest, seed_from
 from steerguard.records import Table
 from steerguard.records.base import Cell
 from steerguard.records.diagnostics import Hypothesis
-from steerguard.subspace import Sharedness, Spectrum, Subspace
+from steerguard.subspace import Sharedness, Spectrum
 from steerguard.subspace.geometry import mean_angle, similarity
 from steerguard.subspace.sharedness import against_nulls, scrambled
 
@@ -33,12 +33,13 @@ def tests(site: Site, settings: list[Setting], draws: int) -> list[Sharedness]:
     """Every setting against the same scrambled refits."""
     session, seed = site.study.session, site.study.settings.seed
 
-    def subspace(spectrum: Spectrum, rho: float, tau: float | None, units: float | None, m: int | None) -> Subspace:
-        return spectrum.subspace(rho, units / spectrum.k(rho) if units else tau, m)
+    def rule(spectrum: Spectrum, setting: Setting) -> tuple[float, float | None, int | None]:
+        rho, tau, units, m = setting
+        return rho, units / spectrum.k(rho) if units else tau, m
 
     def sizes(draw: int) -> list[int]:
         null = next(scrambled(site.moments, 1, seed_from(seed, "scramble", draw)))
-        return [subspace(null, *setting).size for setting in settings]
+        return [null.size(*rule(null, setting)) for setting in settings]
 
     session.stage = f"Scrambling layer {site.layer}"
     states, nulls = digest([(line.prompt, line.group) for line in site.study.lines]), []
@@ -46,7 +47,7 @@ def tests(site: Site, settings: list[Setting], draws: int) -> list[Sharedness]:
         key = ("scramble", states, site.layer, settings, seed, draw)
         nulls.append(session.remembered(key, functools.partial(sizes, draw)))
         session.report(draw + 1, draws)
-    observed = (subspace(site.spectrum, *setting) for setting in settings)
+    observed = (site.spectrum.subspace(*rule(site.spectrum, setting)) for setting in settings)
     return [against_nulls(own, [null[at] for null in nulls], seed_from(seed)) for at, own in enumerate(observed)]
 
 

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from steerguard import files, limits
 from steerguard.errors import InputError, blaming, parsing
 from steerguard.stamp import Stamp
-from steerguard.subspace.fit import Subspace
+from steerguard.subspace.shared import Subspace
 from steerguard.vector import SteeringVector
 
 FORMAT_VERSION = 1

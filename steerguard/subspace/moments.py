@@ -8,7 +8,7 @@ import torch
 
 from steerguard.errors import InputError, blaming
 
-_ROWS = 2048
+_ROWS, _STRIP = 2048, 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +52,15 @@ class Moments:
     @property
     def covariance(self) -> torch.Tensor:
         return self.scatter / self.count
+
+    def shares_along(self, q: torch.Tensor) -> torch.Tensor:
+        """The share of the variance along each column of `q`, in its precision. Symmetry saves half of the product."""
+        total, whole = torch.zeros(q.shape[1], dtype=torch.float64), self.scatter.trace()
+        for at in range(0, len(q), _STRIP):
+            strip = (self.scatter[at : at + _STRIP, at:] / whole).to(q.dtype)
+            strip[:, _STRIP:] *= 2
+            total += (strip @ q[at:]).mul_(q[at : at + _STRIP]).sum(0)
+        return total
 
 
 def task_moments(tasks: Mapping[str, Any]) -> dict[str, Moments]:

@@ -8,8 +8,9 @@ import torch
 
 from steerguard.errors import InputError
 from steerguard.stats import LEVEL, null_p
-from steerguard.subspace.fit import Spectrum, Subspace
+from steerguard.subspace.fit import Spectrum
 from steerguard.subspace.moments import Moments, task_moments
+from steerguard.subspace.shared import Subspace
 
 
 @dataclass(frozen=True)
@@ -94,4 +95,4 @@ def sharedness_test(
         raise InputError(f"draws is {draws}; a test at 5% needs at least 19")
     moments = task_moments(tasks)
     subspace = Spectrum(moments).subspace(rho, tau, m)
-    return against_nulls(subspace, [null.subspace(rho, tau, m).size for null in scrambled(moments, draws, seed)], seed)
+    return against_nulls(subspace, [null.size(rho, tau, m) for null in scrambled(moments, draws, seed)], seed)

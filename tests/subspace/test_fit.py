@@ -6,17 +6,19 @@ import torch
 from scipy.stats import binom
 
 from steerguard import Basis, InputError, SteerGuard, SteeringVector, fit_subspace, sharedness_test
+from steerguard.subspace import Spectrum
 from steerguard.subspace.geometry import similarity
+from steerguard.subspace.moments import task_moments
 from tests import planted, tiny
 
 
-def by_svd(states, rho):
+def by_svd(states, rho, tau=None):
     """The estimator written out directly: an SVD of the pooled states, each task centred and scaled."""
     parts = [(x - x.mean(0)) / np.sqrt(len(x)) for x in (own.numpy() for own in states.values())]
     _, values, vt = np.linalg.svd(np.vstack(parts), full_matrices=False)
     k = int(np.searchsorted(np.cumsum(values**2) / np.sum(values**2), rho)) + 1
     loads = np.array([((part @ vt[:k].T) ** 2).sum(0) for part in parts])
-    return k, vt[:k][(loads / loads.sum(1, keepdims=True) >= 3 / k).all(0)].T
+    return k, vt[:k][(loads / loads.sum(1, keepdims=True) >= (tau or 3 / k)).all(0)].T
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -27,6 +29,33 @@ def test_the_fit_matches_a_direct_svd(seed, rho):
     assert (subspace.k, subspace.size) == (k, 3)
     assert np.abs((subspace.basis @ subspace.basis.T).numpy() - q @ q.T).max() < 1e-4
     assert similarity(subspace.basis, planted_basis.float()) > 0.95
+
+
+@pytest.mark.parametrize(
+    ("rho", "tau", "loud", "count", "float32"),
+    [
+        (0.95, None, 1, 800, True),
+        (0.99, None, 8, 800, True),
+        (0.95, 4e-4, 1, 800, True),
+        (0.95, 2e-4, 1, 800, False),  # shared components far down, where neighbours differ by less than rounding
+        (0.99999, 1e-7, 300, 800, False),  # one coordinate dwarfs the rest
+        (1.0, None, 1, 200, False),  # fewer states than coordinates
+    ],
+)
+def test_a_wide_fit_matches_a_direct_svd(rho, tau, loud, count, float32):
+    generator, spread = torch.Generator().manual_seed(0), torch.arange(1, 1025).double() ** -0.5
+    spread[0] *= loud
+    rotation = torch.linalg.qr(torch.randn(1024, 1024, generator=generator).double()).Q
+    states = {
+        task: 1e-20 * torch.randn(count, 1024, generator=generator).double() * spread @ rotation for task in "abc"
+    }
+    spectrum = Spectrum(task_moments(states))
+    subspace, (k, q) = spectrum.subspace(rho, tau), by_svd(states, min(rho, 1 - 1e-12), tau)
+    assert (subspace.k, subspace.size) == (k, q.shape[1]) and subspace.size
+    assert np.linalg.norm((subspace.basis @ subspace.basis.T).numpy() - q @ q.T) < 1e-4
+    assert spectrum.size(rho, tau) == pytest.approx(subspace.size, rel=0.02)
+    torch.testing.assert_close(subspace.components.T @ subspace.components, torch.eye(k), atol=1e-4, rtol=0)
+    assert ("_exact" not in vars(spectrum)) == float32
 
 
 def test_streamed_states_give_the_same_fit_and_are_not_kept():

@@ -1,0 +1,71 @@
+"""One layer's shared subspace: its components, a vector's overlap with it, and the repair."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from steerguard.errors import InputError
+
+
+@dataclass(frozen=True, eq=False)
+class Subspace:
+    """The top k `components` [d, k], each task's `shares` of variance on them [T, k], and which are `shared`."""
+
+    tasks: tuple[str, ...]
+    components: torch.Tensor
+    variances: torch.Tensor
+    shares: torch.Tensor
+    shared: torch.Tensor
+    rho: float
+    tau: float
+    m: int
+
+    @property
+    def basis(self) -> torch.Tensor:
+        """Q, orthonormal, [d, |S|]."""
+        return self.components[:, self.shared]
+
+    @property
+    def k(self) -> int:
+        return self.components.shape[1]
+
+    @property
+    def size(self) -> int:
+        return len(self.shared)
+
+    @property
+    def chance(self) -> float:
+        """The overlap of a random direction."""
+        return math.sqrt(self.size / len(self.components))
+
+    def most_shared(self, rank: int) -> torch.Tensor:
+        """The `rank` components that would be shared at the highest tau."""
+        least = self.shares.topk(self.m, dim=0).values[-1]
+        return self.components[:, least.topk(min(rank, self.k)).indices]
+
+    def overlap(self, vector: Any) -> float:
+        """‖Qᵀv‖ / ‖v‖."""
+        v = self._checked(vector)
+        if not v.any():
+            raise InputError("a zero vector has no overlap")
+        return float((v @ self.basis.double()).norm() / v.norm())
+
+    def repair(self, vector: Any, alpha: float = 1.0, top: int | None = None) -> Any:
+        """v − αQQᵀv, as the kind of array that came in. With `top`, Q is that many leading components instead."""
+        if not 0 <= alpha <= 1:
+            raise InputError(f"alpha is {alpha}; it must be from 0 to 1")
+        if top is not None and not 0 < top <= self.k:
+            raise InputError(f"top is {top}; this basis has components 1 to {self.k}")
+        v, q = self._checked(vector), (self.basis if top is None else self.components[:, :top]).double()
+        repaired = v - alpha * q @ (v @ q)
+        given = torch.as_tensor(vector)
+        repaired = repaired.to(given) if given.is_floating_point() else repaired
+        return repaired if isinstance(vector, torch.Tensor) else repaired.numpy()
+
+    def _checked(self, vector: Any) -> torch.Tensor:
+        v = torch.as_tensor(vector).detach().cpu().double()
+        if v.shape != (len(self.components),):
+            raise InputError(f"the vector has shape {list(v.shape)}, but the basis has width {len(self.components)}")
+        return v
