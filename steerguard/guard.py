@@ -24,7 +24,7 @@ from steerguard.ranking import protocol as ranking
 from steerguard.ranking.dosing import TOLERANCE
 from steerguard.ranking.pool import Pool
 from steerguard.ranking.protocol import Ranking
-from steerguard.ranking.readouts import Readout, describe
+from steerguard.ranking.readouts import Readout, WordList, describe
 from steerguard.records.diagnostics import PARTS, QUICK, AlignResult, AlignSettings, DiagnoseResult, DiagnoseSettings
 from steerguard.records.ranking import RankSettings
 from steerguard.serving.targets import target_named
@@ -219,6 +219,9 @@ class SteerGuard:
             result, worded = ranking.rank(session, loaded, pool, readout, chosen, basis_at)
             result.inputs = inputs
             if out is not None:
+                # The user's function may read any data, so only its result shows whether it has changed.
+                if callable(readout) and not isinstance(readout, WordList) and not force:
+                    runs.check_repeated(out, result)
                 runs.save(out, result, worded)
         return Ranking(result)
 

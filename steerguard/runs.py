@@ -69,6 +69,15 @@ def _check_replaceable(folder: Path, inputs: str) -> None:
                 )
 
 
+def check_repeated(folder: files.PathLike, result: Result) -> None:
+    """For inputs that no digest can tell apart: the folder's finished result, if it has one, must be this one."""
+    if (Path(folder) / RESULT).exists() and load(folder).model_dump_json() != result.model_dump_json():
+        raise InputError(
+            f"{Path(folder) / RESULT}: holds a finished result, and the readout now gives another. Choose another "
+            "--out, or pass --force to replace it; the saved replies are reused"
+        )
+
+
 def save(folder: files.PathLike, result: Result, task: Task | None = None) -> None:
     """result.json goes last: a folder that has it is finished."""
     folder = Path(folder)

@@ -130,6 +130,21 @@ def test_a_rerun_computes_nothing_and_a_new_candidate_only_itself(steerable, tmp
     assert torch.cosine_similarity(shifts, new.flat[None]).abs().min() > 0.999
 
 
+def test_a_readout_whose_data_changed_replaces_no_result_unasked(steerable, tmp_path):
+    def rank(points, **more):
+        def liked(prompt, reply):
+            return points * sum(map(ord, reply))
+
+        return steerable.rank(POOL[:1], ROWS, out=tmp_path, readout=liked, new_tokens=4, **QUICK, **more).result
+
+    first = rank(1)
+    assert rank(1) == first
+    with pytest.raises(InputError, match="finished result.*readout"):
+        rank(2)
+    assert runs.load(tmp_path) == first
+    assert rank(2, force=True) == runs.load(tmp_path) != first
+
+
 def retrained():
     model = planted.steerable()
     model.model.layers[3].mlp.up_proj.weight.data[5, 5] += 3
