@@ -8,7 +8,7 @@ import numpy as np
 
 from steerguard.errors import InputError
 from steerguard.files import seed_from
-from steerguard.ranking.dosing import CLOSE, Dosed, Doser
+from steerguard.ranking.dosing import CLOSE, TOLERANCE, Dosed, Doser
 from steerguard.ranking.pool import Pool
 from steerguard.ranking.race import race
 from steerguard.ranking.scoring import Exam, Scorer
@@ -109,10 +109,16 @@ class Chooser:
             for (entrant, alpha, dosed), own in zip(variants, changes, strict=True)
         ]
 
-    def _dose(self, vectors: Sequence[SteeringVector], starts: Sequence[float] | None = None) -> list[Dosed]:
+    def _dose(
+        self,
+        vectors: Sequence[SteeringVector],
+        starts: Sequence[float] | None = None,
+        damages: Sequence[float] = (),
+        tolerance: float = TOLERANCE,
+    ) -> list[Dosed]:
         if self._settings.strength == "given":
             return self._doser.measured(vectors)
-        return self._doser.dose(vectors, self._settings.budget, starts)
+        return self._doser.dose(vectors, damages or self._settings.budget, starts, tolerance)
 
     def _own_doses(self, entrants: Sequence[int]) -> list[Dosed]:
         new = [entrant for entrant in entrants if entrant not in self._own]
@@ -150,11 +156,8 @@ class Chooser:
                 plain.append((entrant, 0.0, dosed))
         self._session.stage = "Dosing the repairs"
         vectors, before = [vector for _, _, vector in repaired], [originals[entrant] for entrant, _, _ in repaired]
-        if settings.strength == "given":
-            doses = self._doser.measured(vectors)
-        else:
-            damages = [own.damage if own.damage and own.damage > 1e-6 else settings.budget for own in before]
-            doses = self._doser.dose(vectors, damages, [own.vector.norm for own in before], CLOSE)
+        damages = [own.damage if own.damage and own.damage > 1e-6 else settings.budget for own in before]
+        doses = self._dose(vectors, [own.vector.norm for own in before], damages, CLOSE)
         return plain + [(entrant, alpha, dosed) for (entrant, alpha, _), dosed in zip(repaired, doses, strict=True)]
 
 
