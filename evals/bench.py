@@ -61,7 +61,7 @@ def logprobs(guard: SteerGuard) -> Rows:
             )
 
     scores = guard.logprobs(vectors[:4], prompts, answers)
-    ours, theirs = seconds(lambda: guard.logprobs(vectors, prompts, answers), 3), seconds(stepwise, 4) * VECTORS
+    ours, theirs = seconds(lambda: guard.logprobs(vectors, prompts, answers), 5), seconds(stepwise, 4) * VECTORS
     gap = float((torch.stack(sample) - torch.tensor(scores)).abs().max())
     print(f"Packed and stepwise scores differ by {gap:.1e} nats.")
 

@@ -17,6 +17,7 @@ from steerguard.engine.anatomy import text_config
 
 _NAME = "steerguard_tiles"
 _TILE = 32
+_LANES = 16  # the kernel is quickest on a multiple of this many keys
 
 
 class Tiles(NamedTuple):
@@ -32,15 +33,17 @@ def tiles_of(mask: torch.Tensor) -> Tiles | None:
     """Cut an additive mask [query, key] into runs of queries. None where that would save little."""
     sees = (mask > torch.finfo(mask.dtype).min).numpy()
     rows = [int.from_bytes(row.tobytes()) for row in np.packbits(sees, axis=1)]
-    # All tiles are padded to the widest, so one ends where a second prompt would widen it.
-    widest = max(row.bit_count() for row in rows) + _TILE
+    # Each query adds its own key. All tiles are padded to the widest, so one ends where a second prompt would widen it.
+    most = max(row.bit_count() for row in rows)
+    width = _LANES * ((most + _TILE) // _LANES)
+    height = width - most + 1
     starts, held = [0], 0
     for at, row in enumerate(rows):
-        if at - starts[-1] == _TILE or (held | row).bit_count() > widest:
+        if at - starts[-1] == height or (held | row).bit_count() > width:
             starts.append(at)
             held = 0
         held |= row
-    if len(starts) * _TILE * widest > 0.75 * mask.numel():
+    if len(starts) * height * width > 0.75 * mask.numel():
         return None
     runs = [torch.arange(start, end) for start, end in zip(starts, [*starts[1:], len(rows)], strict=True)]
     seen = [torch.from_numpy(np.flatnonzero(part.any(0))) for part in np.split(sees, starts[1:])]

@@ -67,9 +67,10 @@ def groves(rows: list[Any], size: int) -> list[list[int]]:
 
 def inputs(forest: dict[str, Any], node: torch.Tensor, owner: torch.Tensor, dtype: torch.dtype) -> dict[str, Any]:
     """Model inputs for copies of nodes. A copy sees its ancestors that are its own edit's or shared (owner -1)."""
-    sees = forest["sees"][node][:, node] & ((owner[:, None] == owner) | (owner < 0))
+    sees = forest["sees"].index_select(0, node).gather(1, node.expand(len(node), -1))
+    sees &= (owner[:, None] == owner) | (owner < 0)
     # Additive, because eager attention would add a boolean mask as zeros and ones.
-    mask = torch.full(sees.shape, torch.finfo(dtype).min, dtype=dtype).masked_fill_(sees, 0.0)
+    mask = torch.where(sees, torch.zeros((), dtype=dtype), torch.finfo(dtype).min)
     return {
         "input_ids": forest["token"][node][None],
         "position_ids": forest["depth"][node][None],
