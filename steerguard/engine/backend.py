@@ -132,7 +132,8 @@ class Local(Backend):
             try:
                 with torch.no_grad(), warnings.catch_warnings():
                     warnings.filterwarnings("ignore", message=".*was never reached")  # every row stopped early
-                    return job(self._wrapped(), self.layout, work, size)
+                    model, from_states = self._wrapped()
+                    return job(model, {**self.layout, "from_states": from_states}, work, size)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
@@ -148,20 +149,21 @@ class Local(Backend):
             return 4096
         return min(max(_LOGITS // self.config.vocab_size, 512), 1536) if can_tile(self.model) else 512
 
-    def _wrapped(self) -> Any:
+    def _wrapped(self) -> tuple[Any, Any]:
         from nnsight import TransformersModel
 
         state = (self.model.device, self.model.dtype, [id(weight) for weight in self.model.parameters()])
         if self._traced is None or self._traced[0] != state:
             model = anatomy.twin(self.model)
             remove_steering(model)
-            tile_head(model)
+            from_states = tile_head(model)
             tile_attention(model)
             # Once glibc has freed a block this large, it keeps a layer's memory for the next, and faults in no more.
             torch.empty(31 * 2**20, dtype=torch.uint8)
             model.generation_config = transformers.GenerationConfig()
             where = {} if getattr(model, "hf_device_map", None) else {"device": model.device}
-            self._traced = state, TransformersModel(model, task="text-generation", tokenizer=self._tokenizer, **where)
+            traced = TransformersModel(model, task="text-generation", tokenizer=self._tokenizer, **where)
+            self._traced = state, (traced, from_states)
         return self._traced[1]
 
 

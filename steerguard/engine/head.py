@@ -1,5 +1,6 @@
 """A faster language-model head for the CPU, used only on our own copy of a model's modules."""
 
+import math
 from typing import Any
 
 import torch
@@ -27,9 +28,26 @@ class TiledHead(torch.nn.Linear):
             torch.mm(states, weights.T, out=tile)
         return logits.view(*input.shape[:-1], -1)
 
+    def from_states(self, states: torch.Tensor, rows: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        """The log-probability of each token at its row of `states`. Each tile of logits is summed while in cache."""
+        picked = torch.linalg.vecdot(states[rows], self.weight[tokens])
+        # Counted from the row's best picked logit, which saves a pass to find the largest of all.
+        base = picked.new_zeros(len(states)).scatter_reduce_(0, rows, picked, "amax", include_self=False)
+        scaled, shift = states / math.log(2), base[:, None] / math.log(2)
+        sums = [(scaled @ weights.T).sub_(shift).exp2_().sum(1) for weights in self.weight.split(_TILE // 2)]
+        above = torch.stack(sums).sum(0, dtype=torch.float64).log()
+        if (far := above.isinf()).any():  # that logit is over 88 nats below the largest
+            above[far] = self(states[far]).logsumexp(-1).double() - base[far]
+        return (picked - base[rows] - above[rows]).clamp_(max=0)
 
-def tile_head(model: Any) -> None:
+
+def tile_head(model: Any) -> Any:
+    """Returns the head's `from_states`, if the model does nothing more to its logits."""
     head = model.get_output_embeddings()
     plain = type(head) is torch.nn.Linear and head.bias is None and "forward" not in vars(head)
-    if plain and head.weight.device.type == "cpu" and head.weight.dtype == torch.float32:
-        head.__class__ = TiledHead
+    if not (plain and head.weight.device.type == "cpu" and head.weight.dtype == torch.float32):
+        return None
+    head.__class__, given = TiledHead, []
+    with head.register_forward_pre_hook(lambda _, args: given.append(args[0])):
+        logits = model(torch.arange(3, device=model.device)[None], use_cache=False).logits.clone()
+    return head.from_states if torch.equal(logits, head.forward(given[0])) else None

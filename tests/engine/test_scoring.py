@@ -6,6 +6,7 @@ from steerguard import InputError, SteerGuard, SteeringVector, steer
 from steerguard.edit import BASELINE, Edit
 from steerguard.engine import attention
 from steerguard.engine.backend import Local
+from steerguard.engine.head import tile_head
 from steerguard.engine.jobs import packed
 from steerguard.engine.session import Line, Session
 from steerguard.engine.text import Row
@@ -111,6 +112,25 @@ def test_eager_attention_gives_the_same_scores(guard):
     model.set_attn_implementation("eager")
     eager = SteerGuard((model, tiny.tokenizer()))
     np.testing.assert_allclose(*(own.logprobs(vectors(), PROMPTS, ANSWERS) for own in (eager, guard)), atol=1e-4)
+
+
+@pytest.mark.parametrize("offset", [0, -300])
+def test_scores_hold_for_logits_far_from_zero_and_from_each_other(offset):
+    model = tiny.model("gpt2", tie_word_embeddings=False, vocab_size=1300)
+    with torch.no_grad():
+        model.transformer.ln_f.weight[0], model.transformer.ln_f.bias[0] = 0, 1
+        model.lm_head.weight.mul_(25)[:, 0] = offset
+    expected = stepwise(model, tiny.tokenizer(), vectors(), "decode")
+    assert np.nanmin(expected[:, 0, 1]) < -90 < np.nanmax(expected)
+    scores = SteerGuard((model, tiny.tokenizer())).logprobs(vectors(), PROMPTS, ANSWERS)
+    np.testing.assert_allclose(scores, expected, atol=2e-3)
+
+
+@pytest.mark.parametrize(("architecture", "untouched"), [("llama", True), ("gemma2", False)])
+def test_scores_come_from_the_heads_input_only_if_nothing_follows_the_head(architecture, untouched):
+    model = tiny.model(architecture, pad_token_id=0).cpu()  # its logits after token 0 are zero, capped or not
+    with torch.no_grad():
+        assert bool(tile_head(model)) == untouched
 
 
 def test_strength_zero_equals_plain_logits(guard):

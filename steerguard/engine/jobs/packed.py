@@ -13,13 +13,16 @@ import torch
 
 from steerguard.engine.jobs.edits import edit_block, edited, hidden, layers_of, with_hidden
 from steerguard.engine.jobs.forest import copies, groves, grow, inputs, passes
-from steerguard.engine.jobs.readout import answer_sums, divergence, reference_of
+from steerguard.engine.jobs.readout import answer_sums, divergence, from_logits, reference_of
 
 
 def score(model: Any, layout: dict[str, Any], work: dict[str, Any], size: int) -> dict[Any, list[float]]:
     """Each cell's log-probabilities of its row's answers, or with work["kl"] its KL from edit 0 along one answer."""
     results = {}
     bundle = work["edits"]
+    if work["kl"]:  # it needs whole distributions
+        layout = {**layout, "from_states": None}
+    pick = layout.get("from_states") or from_logits
     edits_of: dict[int, list[int]] = {}
     for edit, row in work["cells"]:
         edits_of.setdefault(row, []).append(edit)
@@ -34,12 +37,13 @@ def score(model: Any, layout: dict[str, Any], work: dict[str, Any], size: int) -
             queue = passes(forest, members, size, own_prompt)
             while queue:
                 batch = queue.pop(0)
-                logits, place = _upper_logits(model, layout, forest, bundle, batch, own_prompt, start, lower, form)
+                found, place = _upper_outputs(model, layout, forest, bundle, batch, own_prompt, start, lower, form)
                 reads = [[place[edit, node] for node in path] for edit, row in batch for path in forest["paths"][row]]
-                values = (
-                    _divergences(logits, reads, batch, references) if work["kl"] else _sums(logits, reads, batch, rows)
-                )
-                del logits
+                if work["kl"]:
+                    values = _divergences(found, reads, batch, references)
+                else:
+                    values = _sums(found, reads, batch, rows, pick)
+                del found
                 edits = sorted({edit for edit, _ in batch})
                 if len(edits) > 1 and torch.cat(values).isnan().any():
                     # Zero attention to a NaN is still NaN, so one bad branch spoils its pass. Halve until it is alone.
@@ -51,8 +55,8 @@ def score(model: Any, layout: dict[str, Any], work: dict[str, Any], size: int) -
     return {cell: value.tolist() for cell, value in results.items()}
 
 
-def _sums(logits: torch.Tensor, reads: list[Any], cells: list[Any], rows: list[Any]) -> list[torch.Tensor]:
-    sums = answer_sums(logits, reads, [answer for _, row in cells for answer in rows[row][1]])
+def _sums(outputs: torch.Tensor, reads: list[Any], cells: list[Any], rows: list[Any], pick: Any) -> list[torch.Tensor]:
+    sums = answer_sums(outputs, reads, [answer for _, row in cells for answer in rows[row][1]], pick)
     return list(sums.split([len(rows[row][1]) for _, row in cells]))
 
 
@@ -107,7 +111,7 @@ def _skip(blocks: Any, layers: range, state: torch.Tensor, form: Any) -> None:
         blocks[layer].skip(with_hidden(form, state if layer == layers[-1] else state[:, :1]))
 
 
-def _upper_logits(
+def _upper_outputs(
     model: Any,
     layout: dict[str, Any],
     forest: dict[str, Any],
@@ -118,7 +122,7 @@ def _upper_logits(
     lower: dict[int, torch.Tensor],
     form: Any,
 ) -> tuple[torch.Tensor, dict[Any, int]]:
-    """Logits from step 0 on for every cell, and the row in them of each (edit, node)."""
+    """Logits, or for `from_states` the head's input, from step 0 on; and the row in them of each (edit, node)."""
     early, late = copies(forest, cells, own_prompt)
     owner, node = torch.tensor(early + late).unbind(1)
     step = forest["step"][node]
@@ -128,8 +132,8 @@ def _upper_logits(
         state = edited(state, owner[None], step[None], bundle["terms"][start])
     later = {layer: bundle["terms"][layer] for layer in layers if layer > start}
     with model.trace(**inputs(forest, node, owner, layout["dtype"]), logits_to_keep=len(late)):
-        logits = nnsight.save(_resume(model, layout, start, state, form, owner[None], step[None], later))
-    return logits[0, -len(late) :], {copy: index for index, copy in enumerate(late)}
+        outputs = nnsight.save(_resume(model, layout, start, state, form, owner[None], step[None], later))
+    return outputs[0, -len(late) :], {copy: index for index, copy in enumerate(late)}
 
 
 def _resume(
@@ -139,4 +143,9 @@ def _resume(
     _skip(blocks, range(start + 1), state, form)
     for layer, terms in later.items():
         edit_block(blocks[layer], owner, step, terms)
-    return model.output.logits
+    if not layout.get("from_states"):
+        return model.output.logits
+    head = model.get(layout["head"])
+    states = head.input
+    head.skip(states[:, -1:, :1])
+    return states

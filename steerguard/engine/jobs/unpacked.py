@@ -12,7 +12,7 @@ import nnsight
 import torch
 
 from steerguard.engine.jobs.edits import edit_block, layers_of
-from steerguard.engine.jobs.readout import answer_sums, divergence, reference_of
+from steerguard.engine.jobs.readout import answer_sums, divergence, from_logits, reference_of
 
 
 def score(model: Any, layout: dict[str, Any], work: dict[str, Any], size: int) -> dict[Any, list[float]]:
@@ -30,7 +30,7 @@ def score(model: Any, layout: dict[str, Any], work: dict[str, Any], size: int) -
                         reference = reference_of(own[: len(answer)])
                     value = divergence(reference, own[: len(answer)])
                 else:
-                    value = answer_sums(own, [list(range(len(answer)))], [answer])
+                    value = answer_sums(own, [list(range(len(answer)))], [answer], from_logits)
                 results.setdefault((edit, row), []).append(value)
     return {cell: torch.cat(values).tolist() for cell, values in results.items()}
 
