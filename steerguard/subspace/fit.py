@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from steerguard.errors import InputError
-from steerguard.subspace.moments import Moments, task_moments
+from steerguard.subspace.moments import Moments, shares_along, task_moments
 from steerguard.subspace.shared import Subspace
 
 _WIDE = 1024
@@ -25,11 +25,12 @@ class Spectrum:
     def __init__(self, tasks: Mapping[str, Moments], exact: bool = False) -> None:
         self.tasks = dict(tasks)
         self._pooled = pooled = torch.zeros_like(next(iter(tasks.values())).scatter)
-        for own in tasks.values():
-            pooled.add_(own.scatter, alpha=1 / (own.count * len(tasks)))
-        self._rough, whole = not exact and len(pooled) >= _WIDE, pooled.trace()
-        values, vectors = torch.linalg.eigh((pooled / whole).float() if self._rough else pooled / whole)
-        self.variances, self.vectors = values.flip(0).clamp(min=0).double() * whole, vectors.flip(1)
+        whole = sum(float(own.scatter.trace()) / own.count for own in tasks.values())
+        for own in tasks.values():  # to a trace of 1, which float32 can hold
+            pooled.add_(own.scatter, alpha=1 / (own.count * whole))
+        self._rough = not exact and len(pooled) >= _WIDE
+        values, vectors = torch.linalg.eigh(pooled.float() if self._rough else pooled)
+        self.variances, self.vectors = values.flip(0).clamp(min=0).double() * whole / len(tasks), vectors.flip(1)
         self._loads = torch.empty(len(tasks), 0, dtype=torch.float64)
 
     def k(self, rho: float) -> int:
@@ -67,7 +68,9 @@ class Spectrum:
         block, values = block @ turn, values[:count]
         # The rest are far off in variance, so one step of perturbation theory removes what rounding mixed in.
         residual = (image @ turn[:, :count] - block[:, :count] * values) / values
-        block[:, :count] += rest @ (rest.T @ residual.float() / (1 - self.variances[end:, None] / values)).float()
+        block[:, :count] += (
+            rest @ (rest.T @ residual.float() / (1 - self.variances[end:, None] / self.variances[:count])).float()
+        )
         return block
 
     @cached_property
@@ -88,16 +91,15 @@ class Spectrum:
             raise InputError(f"m is {m}; it must be from 1 to the number of tasks, {len(self.tasks)}")
         shares = self._shares(k)
         shared = ((shares >= tau).sum(0) >= m).nonzero()[:, 0]
-        components = torch.empty(len(self.vectors), k, dtype=torch.float32).copy_(self.vectors[:, :k])
+        components = self.vectors[:, :k].to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         return Subspace(tuple(self.tasks), components, self.variances[:k].clone(), shares, shared, rho, tau, m)
 
     def _shares(self, k: int) -> torch.Tensor:
         """r[t, i]: task t's variance along component i, over its sum on the top k."""
         known = self._loads.shape[1]
         if k > known:
-            q = self.vectors[:, known:k].contiguous()
-            loads = [own.shares_along(q) for own in self.tasks.values()]
-            self._loads = torch.cat([self._loads, torch.stack(loads)], dim=1)
+            loads = shares_along(self.tasks.values(), self.vectors[:, known:k].contiguous())
+            self._loads = torch.cat([self._loads, loads], dim=1)
         return self._loads[:, :k] / self._loads[:, :k].sum(1, keepdim=True)
 
 

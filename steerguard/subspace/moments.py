@@ -1,6 +1,6 @@
 """All that is kept of a task's states: their count, mean and scatter, in float64."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 
 from steerguard.errors import InputError, blaming
 
-_ROWS, _STRIP = 2048, 256
+_ROWS, _STRIP = 2048, 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,15 +53,6 @@ class Moments:
     def covariance(self) -> torch.Tensor:
         return self.scatter / self.count
 
-    def shares_along(self, q: torch.Tensor) -> torch.Tensor:
-        """The share of the variance along each column of `q`, in its precision. Symmetry saves half of the product."""
-        total, whole = torch.zeros(q.shape[1], dtype=torch.float64), self.scatter.trace()
-        for at in range(0, len(q), _STRIP):
-            strip = (self.scatter[at : at + _STRIP, at:] / whole).to(q.dtype)
-            strip[:, _STRIP:] *= 2
-            total += (strip @ q[at:]).mul_(q[at : at + _STRIP]).sum(0)
-        return total
-
 
 def task_moments(tasks: Mapping[str, Any]) -> dict[str, Moments]:
     """Each task's moments, checked for a fit."""
@@ -85,3 +76,14 @@ def energy(moments: Iterable[Moments], directions: torch.Tensor) -> torch.Tensor
     q = directions.double()
     each = [((own.scatter @ q) * q).sum(0) / own.count + (own.mean @ q) ** 2 for own in moments]
     return torch.stack(each).mean(0)
+
+
+def shares_along(tasks: Collection[Moments], q: torch.Tensor) -> torch.Tensor:
+    """The share of each task's variance along each column of `q`, in its precision. Symmetry halves the products."""
+    shares = torch.zeros(len(tasks), q.shape[1], dtype=torch.float64)
+    scatters = [(own.scatter, own.scatter.trace()) for own in tasks]
+    for at in range(0, len(q), _STRIP):
+        strips = torch.stack([(own[at : at + _STRIP, at:] / whole).to(q.dtype) for own, whole in scatters])
+        strips[..., _STRIP:] *= 2
+        shares += (strips @ q[at:]).mul_(q[at : at + _STRIP]).sum(1)
+    return shares
