@@ -30,12 +30,15 @@ class TiledHead(torch.nn.Linear):
 
     def from_states(self, states: torch.Tensor, rows: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
         """The log-probability of each token at its row of `states`. Each tile of logits is summed while in cache."""
-        picked = torch.linalg.vecdot(states[rows], self.weight[tokens])
+        pairs = zip(rows.split(4096), tokens.split(4096), strict=True)  # a row may have thousands of answers
+        picked = torch.cat([torch.linalg.vecdot(states[own], self.weight[read]) for own, read in pairs])
         # Counted from the row's best picked logit, which saves a pass to find the largest of all.
         base = picked.new_zeros(len(states)).scatter_reduce_(0, rows, picked, "amax", include_self=False)
         scaled, shift = states / math.log(2), base[:, None] / math.log(2)
-        sums = [(scaled @ weights.T).sub_(shift).exp2_().sum(1) for weights in self.weight.split(_TILE // 2)]
-        above = torch.stack(sums).sum(0, dtype=torch.float64).log()
+        tile, total = states.new_empty(len(states), _TILE // 2), torch.zeros(len(states), dtype=torch.float64)
+        for weights in self.weight.split(tile.shape[1]):
+            total += torch.mm(scaled, weights.T, out=tile[:, : len(weights)]).sub_(shift).exp2_().sum(1)
+        above = total.log()
         if (far := above.isinf()).any():  # that logit is over 88 nats below the largest
             above[far] = self(states[far]).logsumexp(-1).double() - base[far]
         return (picked - base[rows] - above[rows]).clamp_(max=0)

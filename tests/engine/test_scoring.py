@@ -133,6 +133,14 @@ def test_scores_come_from_the_heads_input_only_if_nothing_follows_the_head(archi
         assert bool(tile_head(model)) == untouched
 
 
+def test_a_prompt_may_have_every_token_as_an_answer(guard):
+    size, session = guard.model.config.vocab_size, guard._session()
+    row = Row((5, 6, 7), tuple((token,) for token in range(size)))
+    pool = [SteeringVector("v", {1: tiny.direction(seed)}) for seed in range(20)]
+    expected = [oracle.distributions(guard.model, row.prompt, [0], oracle.adding(own.layers))[0] for own in pool]
+    np.testing.assert_allclose(session.score([(Edit.steering(own), row) for own in pool]), expected, atol=2e-3)
+
+
 def test_strength_zero_equals_plain_logits(guard):
     ids = guard.tokenizer("what is no", return_tensors="pt")["input_ids"].to(guard.model.device)
     plain = guard.model(ids).logits[0, -2].log_softmax(-1)[ids[0, -1]].item()
