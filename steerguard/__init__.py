@@ -4,16 +4,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from steerguard.core import stats as stats
+    from steerguard.core.errors import InputError as InputError
+    from steerguard.core.errors import ServerError as ServerError
+    from steerguard.core.stats import Effect as Effect
+    from steerguard.core.vector import SteeringVector as SteeringVector
     from steerguard.engine.hooks import steer as steer
-    from steerguard.errors import InputError as InputError
-    from steerguard.errors import ServerError as ServerError
     from steerguard.exporting import export as export
     from steerguard.formats import load_vectors as load_vectors
     from steerguard.formats.native import save_vector as save_vector
     from steerguard.guard import SteerGuard as SteerGuard
     from steerguard.ranking.readouts import ExtractedAnswer as ExtractedAnswer
     from steerguard.ranking.readouts import WordList as WordList
-    from steerguard.stats import Effect as Effect
     from steerguard.subspace import Basis as Basis
     from steerguard.subspace import Moments as Moments
     from steerguard.subspace import fit_subspace as fit_subspace
@@ -21,20 +23,19 @@ if TYPE_CHECKING:
     from steerguard.tasks import Task as Task
     from steerguard.tasks import load_task as load_task
     from steerguard.tasks.embedded import demo_rows as demo_rows
-    from steerguard.vector import SteeringVector as SteeringVector
 
 __version__ = "0.1.0"
 
 # Names load on first use, so that `steerguard --help` does not wait for torch.
 _HOMES = {
     "Basis": "subspace",
-    "Effect": "stats",
+    "Effect": "core.stats",
     "ExtractedAnswer": "ranking.readouts",
-    "InputError": "errors",
+    "InputError": "core.errors",
     "Moments": "subspace",
-    "ServerError": "errors",
+    "ServerError": "core.errors",
     "SteerGuard": "guard",
-    "SteeringVector": "vector",
+    "SteeringVector": "core.vector",
     "Task": "tasks",
     "WordList": "ranking.readouts",
     "demo_rows": "tasks.embedded",
@@ -50,6 +51,8 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "stats":
+        return import_module("steerguard.core.stats")
     if name not in _HOMES:
         raise AttributeError(f"module 'steerguard' has no attribute {name!r}")
     return getattr(import_module(f"steerguard.{_HOMES[name]}"), name)

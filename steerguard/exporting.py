@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from steerguard import files, runs
-from steerguard.errors import InputError, blaming
+from steerguard import runs
+from steerguard.core.errors import InputError, blaming
 from steerguard.formats import side_file
 from steerguard.formats.side_file import SideFile
 from steerguard.guard import SteerGuard
@@ -12,6 +12,7 @@ from steerguard.ranking.protocol import Ranking
 from steerguard.ranking.readouts import ExtractedAnswer, Readout, WordList, describe
 from steerguard.serving.export import write_export
 from steerguard.serving.targets import Target, target_for, target_named
+from steerguard.storage import files
 
 
 def export(

@@ -7,19 +7,21 @@ from typing import Any
 import numpy as np
 
 from steerguard import runs
-from steerguard.bases import Bases
+from steerguard.core.edit import BASELINE, Edit
+from steerguard.core.errors import InputError, blaming, validated
+from steerguard.core.hashing import digest
+from steerguard.core.positions import Window
+from steerguard.core.prompt import Prompt, PromptLike
+from steerguard.core.stamp import Stamp
+from steerguard.core.vector import SteeringVector
 from steerguard.diagnostics import alignment
 from steerguard.diagnostics import protocol as diagnostics
-from steerguard.edit import BASELINE, Edit
 from steerguard.engine.backend import Backend, Local
 from steerguard.engine.session import Line, Progress, Session, check_reached
-from steerguard.errors import InputError, blaming, validated
+from steerguard.extraction.bases import Bases
 from steerguard.extraction.basis import FitPlan, fit_basis
 from steerguard.extraction.build import BuildSettings, build_pool
-from steerguard.files import PathLike, digest
 from steerguard.formats import load_sae, load_vectors
-from steerguard.positions import Window
-from steerguard.prompt import Prompt, PromptLike
 from steerguard.ranking import protocol as ranking
 from steerguard.ranking.dosing import TOLERANCE
 from steerguard.ranking.pool import Pool
@@ -29,12 +31,11 @@ from steerguard.records.diagnostics import PARTS, QUICK, AlignResult, AlignSetti
 from steerguard.records.ranking import RankSettings
 from steerguard.serving.targets import target_named
 from steerguard.serving.verify import Verification, verify
-from steerguard.stamp import Stamp
+from steerguard.storage.files import PathLike
 from steerguard.subspace import Basis
 from steerguard.tasks import TaskLike, load_task
 from steerguard.tasks.embedded import suite
 from steerguard.tasks.loading import load_tasks
-from steerguard.vector import SteeringVector
 
 
 class SteerGuard:
@@ -207,7 +208,7 @@ class SteerGuard:
             session.codec.template,
             contents,
             loaded.digest,
-            chosen,
+            chosen.spelled,
             describe(readout),
             given and given.digest,
         )
@@ -251,7 +252,7 @@ class SteerGuard:
             vector and vector.digest,
             repair and repair.digest,
         )
-        inputs = digest(session.key, session.codec.template, contents, chosen)
+        inputs = digest(session.key, session.codec.template, contents, chosen.spelled)
         with runs.working(out, inputs, force) as session.store:
             result = diagnostics.diagnose(session, loaded, chosen, vector, repair)
             result.inputs = inputs
@@ -275,7 +276,7 @@ class SteerGuard:
         if layer is None:
             layer = min(given.layers) if given else self.shape.depth // 3
         heads = alignment.heads_of(model, chosen, self.shape.depth)
-        inputs = digest(session.key, chosen, given and given.digest)
+        inputs = digest(session.key, chosen.spelled, given and given.digest)
         with runs.working(out, inputs, force) as session.store:
             result = alignment.align(session, heads, (given or self._bases.at(session, [layer]))[layer], layer, chosen)
             result.inputs = inputs

@@ -9,13 +9,14 @@ from typing import Any
 import filelock
 from pydantic import BaseModel
 
-from steerguard import files, limits
-from steerguard.errors import InputError, blaming, parsing, validated
+from steerguard.core import limits
+from steerguard.core.errors import InputError, blaming, parsing, validated
 from steerguard.records import AlignResult, DiagnoseResult, RankResult, Result
 from steerguard.records.base import FORMAT_VERSION
 from steerguard.report.html import page
 from steerguard.report.spreadsheets import csv_files
-from steerguard.store import Store
+from steerguard.storage import files
+from steerguard.storage.store import Store
 from steerguard.tasks import Task
 
 RESULT, PAGE, QUESTIONS, WORK, TABLES = "result.json", "report.html", "questions.json", "work.sqlite", "tables"

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from steerguard import SteerGuard, limits, load_vectors
+from steerguard import SteerGuard, load_vectors
+from steerguard.core import limits
 from tests import planted, tiny
 from tests.conftest import REAL
 from tests.serving import llama

@@ -12,13 +12,15 @@ ROWS = [
     "cli",
     "exporting",
     "guard",
-    "runs bases",
+    "runs",
     "report",
     "serving diagnostics",
     "ranking",
     "extraction",
     "engine",
     "formats",
+    "tasks subspace records",
+    "storage",
 ]
 
 

@@ -10,8 +10,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from steerguard import InputError, SteerGuard, files, runs
+from steerguard import InputError, SteerGuard, runs
 from steerguard.engine.backend import Local
+from steerguard.storage import files
 from tests import planted, tiny
 
 POOL, ROWS, QUICK = [planted.good(), *planted.noise(2)], planted.rows(), {"regret": False, "alphas": (0,)}

@@ -8,7 +8,7 @@ import typer
 
 from steerguard import __version__
 from steerguard.cli import choosing, researching, serving, vectors
-from steerguard.errors import InputError, ServerError
+from steerguard.core.errors import InputError, ServerError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from steerguard.cli import options as o
-from steerguard.errors import InputError
+from steerguard.core.errors import InputError
 
 if TYPE_CHECKING:
-    from steerguard.vector import SteeringVector
+    from steerguard.core.vector import SteeringVector
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -24,10 +24,11 @@ def demo(
     as_json: o.Json = False,
 ) -> None:
     """Build a pool that makes a small model cheerful, rank it, and export the winner."""
-    from steerguard import files, runs
+    from steerguard import runs
     from steerguard.cli.output import command, emit
     from steerguard.exporting import export
     from steerguard.report.terminal import summary
+    from steerguard.storage import files
     from steerguard.tasks.embedded import demo_instruction, demo_rows
 
     task, winner, rows = out / "task.jsonl", out / "winner.safetensors", demo_rows()
@@ -75,9 +76,9 @@ def build(
     as_json: o.Json = False,
 ) -> None:
     """Build candidate vectors from a task's select share."""
-    from steerguard import files
     from steerguard.cli.output import command, emit
     from steerguard.cli.vectors import listing
+    from steerguard.storage import files
     from steerguard.tasks import load_task
 
     loaded, blocks = load_task(task, o.mapping(columns), system), o.whole_numbers("--layers", layers) if layers else []
@@ -105,8 +106,8 @@ def _carried(remote: bool, **options: str | None) -> list[str]:
 
 
 def _save_pool(pool: list["SteeringVector"], folder: Path, force: bool) -> None:
-    from steerguard import files
     from steerguard.formats.native import save_vector
+    from steerguard.storage import files
 
     paths = [folder / f"{vector.name}.safetensors" for vector in pool]
     for path in paths:
@@ -136,9 +137,9 @@ def fit(
     as_json: o.Json = False,
 ) -> None:
     """Fit the subspace that tasks share during decoding."""
-    from steerguard import files
     from steerguard.cli.output import emit
     from steerguard.cli.vectors import basis_listing
+    from steerguard.storage import files
 
     files.check_free(out, force, tasks or ())
     blocks = o.whole_numbers("--layers", layers)

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from steerguard.errors import InputError, blaming
+from steerguard.core.errors import InputError, blaming
 
 if TYPE_CHECKING:
+    from steerguard.core.stamp import Shape
+    from steerguard.core.vector import SteeringVector
     from steerguard.guard import SteerGuard
     from steerguard.ranking.readouts import Readout
-    from steerguard.stamp import Shape
-    from steerguard.vector import SteeringVector
 
 Model = Annotated[str, typer.Option(help="A hub name or a folder.", show_default=False)]
 OtherModel = Annotated[str | None, typer.Option("--model", help="A hub name or a folder.")]
@@ -89,8 +89,8 @@ def window(text: str | None) -> tuple[int, int] | None:
 
 
 def readout(spec: str | None, words: str | None = None) -> "Readout | None":
-    from steerguard.files import read_text
     from steerguard.ranking.readouts import WordList, load_readout
+    from steerguard.storage.files import read_text
 
     if words is None:
         return load_readout(spec) if spec else None

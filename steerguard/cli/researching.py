@@ -89,7 +89,7 @@ def align(
     as_json: o.Json = False,
 ) -> None:
     """Compare attention heads' weights with each other and with the shared basis. It needs local weights."""
-    from steerguard.errors import InputError
+    from steerguard.core.errors import InputError
 
     if remote:
         raise InputError("align reads the model's weights, which a remote run doesn't have; leave out --remote")

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from steerguard.cli import options as o
-from steerguard.errors import InputError
+from steerguard.core.errors import InputError
 
 
 def export(

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from steerguard.cli import options as o
-from steerguard.errors import InputError, blaming
+from steerguard.core.errors import InputError, blaming
 
 if TYPE_CHECKING:
+    from steerguard.core.vector import SteeringVector
     from steerguard.subspace import Basis
     from steerguard.tasks import Task
-    from steerguard.vector import SteeringVector
 
 Listing = tuple[dict[str, Any], list[Any]]
 
@@ -28,9 +28,9 @@ def repair(
     as_json: o.Json = False,
 ) -> None:
     """Project the shared subspace out of a vector: v - alpha Q Q^T v."""
-    from steerguard import files
     from steerguard.cli.output import emit
     from steerguard.formats.native import save_vector
+    from steerguard.storage import files
     from steerguard.subspace import Basis
 
     files.check_free(out, force, [vector, basis])
@@ -74,7 +74,7 @@ def generate(
 ) -> None:
     """Show a steered reply beside the unsteered one."""
     from steerguard.cli.output import emit
-    from steerguard.prompt import Prompt
+    from steerguard.core.prompt import Prompt
     from steerguard.records.ranking import Reply
     from steerguard.report.terminal import side_by_side
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
+from steerguard.core.errors import InputError
+from steerguard.core.hashing import seed_from
 from steerguard.engine.session import Session
 from steerguard.engine.weights import attention_heads
-from steerguard.errors import InputError
-from steerguard.files import seed_from
 from steerguard.records import Table
 from steerguard.records.base import Cell
 from steerguard.records.diagnostics import AlignResult, AlignSettings, HeadMap

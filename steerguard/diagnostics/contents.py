@@ -10,10 +10,10 @@ from sklearn.metrics import roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+from steerguard.core.edit import Edit
 from steerguard.diagnostics.controls import non_shared
 from steerguard.diagnostics.study import Site
 from steerguard.diagnostics.trials import sit
-from steerguard.edit import Edit
 from steerguard.records import Table
 from steerguard.records.base import Cell
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from steerguard.edit import Edit
+from steerguard.core.edit import Edit
 from steerguard.subspace import Spectrum, Subspace
 from steerguard.subspace.moments import energy
 

@@ -6,17 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from steerguard.core.edit import BASELINE, Edit
+from steerguard.core.stats import bootstrap_effect, rate
 from steerguard.diagnostics.controls import ALPHA_MATCH
 from steerguard.diagnostics.h2 import SHARED, core_arms
 from steerguard.diagnostics.study import Site, Study
 from steerguard.diagnostics.trials import ANSWER_PREFIX, BASE
-from steerguard.edit import BASELINE, Edit
 from steerguard.engine.session import Line
 from steerguard.engine.text import Tokens
 from steerguard.extraction.questions import prompt_of
 from steerguard.records import Table
 from steerguard.records.base import Cell
-from steerguard.stats import bootstrap_effect, rate
 from steerguard.tasks import Item
 from steerguard.tasks.parsing import judge
 

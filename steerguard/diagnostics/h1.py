@@ -6,8 +6,8 @@ from collections import Counter
 
 import numpy as np
 
+from steerguard.core.hashing import digest, seed_from
 from steerguard.diagnostics.study import Site
-from steerguard.files import digest, seed_from
 from steerguard.records import Table
 from steerguard.records.base import Cell
 from steerguard.records.diagnostics import Hypothesis

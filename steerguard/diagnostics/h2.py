@@ -4,14 +4,14 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from steerguard.core.edit import Edit
+from steerguard.core.stats import LEVEL, holm, rate
 from steerguard.diagnostics.controls import ALPHA_MATCH, K_MATCH, Control, matched_controls
 from steerguard.diagnostics.study import Site
 from steerguard.diagnostics.trials import BASE, Outcome, sit
-from steerguard.edit import Edit
 from steerguard.records import Table
 from steerguard.records.base import Cell
 from steerguard.records.diagnostics import Hypothesis, Status
-from steerguard.stats import LEVEL, holm, rate
 from steerguard.subspace import Spectrum, Subspace
 
 RULE = (

@@ -5,16 +5,16 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
+from steerguard.core.edit import BASELINE, Edit
+from steerguard.core.hashing import seed_from
+from steerguard.core.positions import SPANS
+from steerguard.core.stats import LEVEL
 from steerguard.diagnostics import generation
 from steerguard.diagnostics.study import Site
 from steerguard.diagnostics.trials import ANSWER_PREFIX, BASE, Outcome, sit
-from steerguard.edit import BASELINE, Edit
-from steerguard.files import seed_from
-from steerguard.positions import SPANS
 from steerguard.records import Table
 from steerguard.records.base import Cell
 from steerguard.records.diagnostics import Hypothesis, Status
-from steerguard.stats import LEVEL
 from steerguard.subspace import Moments, Subspace
 from steerguard.subspace.geometry import angles, similarity
 

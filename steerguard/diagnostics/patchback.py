@@ -3,17 +3,17 @@
 import numpy as np
 import torch
 
+from steerguard.core.edit import BASELINE, Edit, Term
+from steerguard.core.hashing import seed_from
+from steerguard.core.stats import bootstrap_effect, rate
 from steerguard.diagnostics.controls import non_shared
 from steerguard.diagnostics.h2 import SHARED
 from steerguard.diagnostics.study import Site
 from steerguard.diagnostics.trials import BASE, sit
-from steerguard.edit import BASELINE, Edit, Term
 from steerguard.engine.session import Line
 from steerguard.engine.text import Row
-from steerguard.files import seed_from
 from steerguard.records import Table
 from steerguard.records.base import Cell
-from steerguard.stats import bootstrap_effect, rate
 
 FULL, OWN = "itself, every step (self-test)", "itself, first step"
 _CASES, _LATER = 5, 3

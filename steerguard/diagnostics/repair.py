@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from steerguard.core.vector import SteeringVector
 from steerguard.diagnostics.study import Site, Study
 from steerguard.extraction.questions import settle_wording
 from steerguard.ranking.dosing import Doser
@@ -15,7 +16,6 @@ from steerguard.records.ranking import RankSettings
 from steerguard.tasks import Task
 from steerguard.tasks.labels import Split
 from steerguard.tasks.templates import CONFIRM
-from steerguard.vector import SteeringVector
 
 _ALPHAS = (0.25, 0.5, 0.75, 1.0)
 _BASES: dict[str, Callable[[Site], torch.Tensor]] = {

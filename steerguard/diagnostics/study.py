@@ -6,13 +6,13 @@ from functools import cached_property
 
 import torch
 
+from steerguard.core.errors import InputError
+from steerguard.core.hashing import seed_from
 from steerguard.diagnostics.trials import Paper
 from steerguard.engine.session import Session
 from steerguard.engine.text import Row, Tokens
-from steerguard.errors import InputError
 from steerguard.extraction.basis import FitPlan, decode_moments
 from steerguard.extraction.questions import prompt_of, settle_wording
-from steerguard.files import seed_from
 from steerguard.records.diagnostics import DiagnoseSettings
 from steerguard.subspace import Moments, Spectrum, Subspace
 from steerguard.subspace.geometry import haar

@@ -6,13 +6,13 @@ from functools import cached_property
 
 import numpy as np
 
-from steerguard.edit import BASELINE, Edit
+from steerguard.core.edit import BASELINE, Edit
+from steerguard.core.errors import InputError
+from steerguard.core.stats import Effect, bootstrap_effect, mean_effect, sign_flip_p
 from steerguard.engine.session import Session
 from steerguard.engine.text import Row
-from steerguard.errors import InputError
 from steerguard.extraction.questions import margins, row_of
 from steerguard.records.base import Cell
-from steerguard.stats import Effect, bootstrap_effect, mean_effect, sign_flip_p
 from steerguard.tasks import Task
 from steerguard.tasks.labels import Sample
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from steerguard.errors import InputError
-from steerguard.files import digest
+from steerguard.core.errors import InputError
+from steerguard.core.hashing import digest
 
 
 def text_config(model_or_config: Any) -> Any:

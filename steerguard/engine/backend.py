@@ -14,14 +14,14 @@ import psutil
 import torch
 import transformers
 
+from steerguard.core.errors import InputError
+from steerguard.core.hashing import Spelled, digest
+from steerguard.core.stamp import Shape, Stamp
 from steerguard.engine import anatomy, loading
 from steerguard.engine.attention import can_tile, tile_attention
 from steerguard.engine.head import tile_head
 from steerguard.engine.hooks import remove_steering
 from steerguard.engine.text import Codec
-from steerguard.errors import InputError
-from steerguard.files import digest
-from steerguard.stamp import Shape, Stamp
 
 Job = Callable[[Any, dict[str, Any], dict[str, Any], int], Any]
 SMALLEST_PASS = 8
@@ -116,7 +116,9 @@ class Local(Backend):
         model = self.model
         stamp = Stamp(**self.shape.model_dump(), revision=self.revision, weights=anatomy.sampled_weights(model))
         settings = {name: value for name, value in self.config.to_dict().items() if not name.startswith("_")}
-        return stamp, digest(anatomy.weight_sums(model), model.dtype, model.device.type, self.stops, settings)
+        return stamp, digest(
+            anatomy.weight_sums(model), Spelled(str(model.dtype)), model.device.type, self.stops, settings
+        )
 
     def run(self, job: Job, works: Sequence[dict[str, Any]]) -> Iterator[Any]:
         for work in works:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from steerguard.edit import Edit
+from steerguard.core.edit import Edit
 
 
 def bundle(edits: Sequence[Edit]) -> dict[str, Any]:

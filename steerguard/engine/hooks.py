@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
+from steerguard.core.errors import InputError
+from steerguard.core.positions import Span, Window
+from steerguard.core.stamp import Shape
+from steerguard.core.vector import SteeringVector
 from steerguard.engine import anatomy
 from steerguard.engine.jobs.edits import hidden, with_hidden
-from steerguard.errors import InputError
-from steerguard.positions import Span, Window
-from steerguard.stamp import Shape
-from steerguard.vector import SteeringVector
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from steerguard.errors import InputError, first_line
+from steerguard.core.errors import InputError, first_line
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 

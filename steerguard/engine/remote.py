@@ -13,12 +13,12 @@ import torch
 from nnsight.intervention.backends.remote import RemoteBackend
 from nnsight.modeling import huggingface
 
+from steerguard.core.errors import InputError, ServerError
+from steerguard.core.hashing import Spelled, digest
+from steerguard.core.stamp import Stamp
 from steerguard.engine import jobs, loading
 from steerguard.engine.backend import SMALLEST_PASS, Backend, Job, is_out_of_memory
 from steerguard.engine.jobs.probe import dtype_of
-from steerguard.errors import InputError, ServerError
-from steerguard.files import digest
-from steerguard.stamp import Stamp
 
 IN_FLIGHT = 4
 PAUSES = (1, 2, 4, 8, 16)
@@ -58,7 +58,7 @@ class Remote(Backend):
 
     def identify(self) -> tuple[Stamp, str]:
         stamp = Stamp(**self.shape.model_dump(), revision=self.revision)
-        return stamp, digest(self._host, stamp, self.layout["dtype"], self.stops)
+        return stamp, digest(self._host, stamp.spelled, Spelled(str(self.layout["dtype"])), self.stops)
 
     def run(self, job: Job, works: Sequence[dict[str, Any]]) -> Iterator[Any]:
         layout = self.layout

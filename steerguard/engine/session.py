@@ -9,18 +9,19 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from steerguard import __version__, limits
-from steerguard.edit import BASELINE, Edit, Term
+from steerguard import __version__
+from steerguard.core import limits
+from steerguard.core.edit import BASELINE, Edit, Term
+from steerguard.core.errors import InputError
+from steerguard.core.hashing import digest, seed_from
+from steerguard.core.positions import SPANS
+from steerguard.core.stamp import Stamp
 from steerguard.engine import anatomy, stepping
 from steerguard.engine.backend import Backend, Job, Local
 from steerguard.engine.bundle import bundle
 from steerguard.engine.jobs import decode, packed, probe, states, unpacked
 from steerguard.engine.text import Row, Tokens
-from steerguard.errors import InputError
-from steerguard.files import digest, seed_from
-from steerguard.positions import SPANS
-from steerguard.stamp import Stamp
-from steerguard.store import Store
+from steerguard.storage.store import Store
 from steerguard.subspace import Moments
 
 Progress = Callable[[str, int, int], None]

@@ -4,10 +4,10 @@ import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from steerguard import limits
-from steerguard.errors import InputError, first_line
-from steerguard.files import digest
-from steerguard.prompt import Prompt
+from steerguard.core import limits
+from steerguard.core.errors import InputError, first_line
+from steerguard.core.hashing import digest
+from steerguard.core.prompt import Prompt
 
 Tokens = tuple[int, ...]
 

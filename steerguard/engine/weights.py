@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from steerguard.core.errors import InputError
 from steerguard.engine import anatomy
-from steerguard.errors import InputError
 
 
 class Heads(NamedTuple):

@@ -4,12 +4,12 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from steerguard import limits
-from steerguard.edit import BASELINE
+from steerguard.core import limits
+from steerguard.core.edit import BASELINE
+from steerguard.core.errors import InputError
+from steerguard.core.hashing import digest
 from steerguard.engine.session import Line, Session
-from steerguard.errors import InputError
 from steerguard.extraction.questions import prompt_of
-from steerguard.files import digest
 from steerguard.subspace import Basis, Moments, fit_subspace
 from steerguard.subspace.basis import FitSettings
 from steerguard.tasks import Item, Task

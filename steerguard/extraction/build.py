@@ -6,21 +6,21 @@ from typing import Literal
 
 from pydantic import Field
 
+from steerguard.core.errors import InputError
+from steerguard.core.hashing import seed_from
+from steerguard.core.vector import SteeringVector
 from steerguard.engine.session import Session
-from steerguard.errors import InputError
 from steerguard.extraction import features
 from steerguard.extraction.basis import FitPlan
 from steerguard.extraction.caa import answer_states, caa_vectors
 from steerguard.extraction.instruction import instruction_vectors
 from steerguard.extraction.questions import check_lengths, check_rivals, prompt_of, settle_wording
-from steerguard.files import seed_from
 from steerguard.formats.sae import SAE
 from steerguard.records.base import Settings
 from steerguard.tasks import Task
 from steerguard.tasks.labels import Sample
 from steerguard.tasks.task import FEWEST_PER_SHARE
 from steerguard.tasks.templates import BARE
-from steerguard.vector import SteeringVector
 
 _INSTRUCTED = 16
 

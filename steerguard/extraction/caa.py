@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from steerguard.core.hashing import seed_from
+from steerguard.core.vector import SteeringVector
 from steerguard.engine.session import Session
 from steerguard.engine.text import Row
 from steerguard.extraction.questions import row_of
-from steerguard.files import seed_from
 from steerguard.tasks import Task
 from steerguard.tasks.labels import Sample
-from steerguard.vector import SteeringVector
 
 
 def answer_states(session: Session, task: Task, sample: Sample, layers: Sequence[int]) -> list[torch.Tensor]:

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import torch
 
-from steerguard import limits
-from steerguard.edit import BASELINE
+from steerguard.core import limits
+from steerguard.core.edit import BASELINE
+from steerguard.core.errors import InputError
+from steerguard.core.vector import SteeringVector
 from steerguard.engine.session import Line, Session
-from steerguard.errors import InputError
 from steerguard.formats.sae import SAE
 from steerguard.tasks.labels import Sample
-from steerguard.vector import SteeringVector
 
 TOKENS = 32
 _ACTIVE, _STEPS, _BATCH = 16, 300, 256

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import torch
 
-from steerguard.edit import BASELINE
+from steerguard.core.edit import BASELINE
+from steerguard.core.prompt import Prompt
+from steerguard.core.vector import SteeringVector
 from steerguard.engine.session import Line, Session
 from steerguard.engine.text import Row
 from steerguard.extraction.questions import prompt_of
-from steerguard.prompt import Prompt
 from steerguard.tasks import Item, Task
-from steerguard.vector import SteeringVector
 
 _GENERATED = 16
 # (before the instruction, after it, whether it precedes the prompt)

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from steerguard.edit import BASELINE
+from steerguard.core.edit import BASELINE
+from steerguard.core.errors import InputError, blaming
 from steerguard.engine.session import Session
 from steerguard.engine.text import Row, Tokens
-from steerguard.errors import InputError, blaming
 from steerguard.tasks import Item, Task
 from steerguard.tasks.labels import Sample
 from steerguard.tasks.task import one_per_question

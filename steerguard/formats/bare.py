@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
-from steerguard import files, limits
-from steerguard.errors import InputError
+from steerguard.core import limits
+from steerguard.core.errors import InputError
+from steerguard.core.vector import SteeringVector
 from steerguard.formats.source import NotVectors, Source, nonzero, numbered
-from steerguard.vector import SteeringVector
+from steerguard.storage import files
 
 _GIVEN = "bare tensor: the layer was given"
 

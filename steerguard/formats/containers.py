@@ -10,7 +10,7 @@ import numpy as np
 import safetensors
 import torch
 
-from steerguard.errors import InputError, parsing
+from steerguard.core.errors import InputError, parsing
 
 
 class PickledVector:

@@ -9,10 +9,10 @@ import gguf
 import numpy as np
 import torch
 
-from steerguard.errors import InputError, parsing
+from steerguard.core.errors import InputError, parsing
+from steerguard.core.vector import SteeringVector
 from steerguard.formats import native
 from steerguard.formats.source import NotVectors, Source, nonzero
-from steerguard.vector import SteeringVector
 
 _FACTS = "steerguard.facts"
 

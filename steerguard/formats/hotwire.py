@@ -4,7 +4,7 @@ import io
 
 import torch
 
-from steerguard.vector import SteeringVector
+from steerguard.core.vector import SteeringVector
 
 
 def encode(vector: SteeringVector, depth: int) -> bytes:

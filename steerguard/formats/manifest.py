@@ -7,11 +7,12 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, FiniteFloat
 
-from steerguard import files, limits
-from steerguard.errors import InputError, blaming, validated
+from steerguard.core import limits
+from steerguard.core.errors import InputError, blaming, validated
+from steerguard.core.vector import SteeringVector
 from steerguard.formats.containers import container_of
-from steerguard.tables import field_name, is_blank, read_records
-from steerguard.vector import SteeringVector
+from steerguard.storage import files
+from steerguard.storage.tables import field_name, is_blank, read_records
 
 NAMES = ("pool.json", "pool.csv")
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import safetensors.torch
 
-from steerguard import files
-from steerguard.errors import parsing
+from steerguard.core.errors import parsing
+from steerguard.core.vector import SteeringVector
 from steerguard.formats.source import Source
-from steerguard.vector import SteeringVector
+from steerguard.storage import files
 
 FORMAT_VERSION = 1
 

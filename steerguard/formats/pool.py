@@ -7,13 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from steerguard import files, limits
-from steerguard.errors import InputError, blaming, parsing
+from steerguard.core import limits
+from steerguard.core.errors import InputError, blaming, parsing
+from steerguard.core.stamp import Shape
+from steerguard.core.vector import SteeringVector
 from steerguard.formats import containers, manifest, sae
 from steerguard.formats.reading import read_file
 from steerguard.formats.source import NotVectors, Source
-from steerguard.stamp import Shape
-from steerguard.vector import SteeringVector
+from steerguard.storage import files
 
 Found = Iterator[tuple[Path, SteeringVector]]
 

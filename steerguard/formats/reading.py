@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from steerguard import files, limits
-from steerguard.errors import InputError, parsing
+from steerguard.core import limits
+from steerguard.core.errors import InputError, parsing
+from steerguard.core.vector import SteeringVector
 from steerguard.formats import (
     bare,
     containers,
@@ -16,7 +17,7 @@ from steerguard.formats import (
     vllm_lens,
 )
 from steerguard.formats.source import NotVectors, Source
-from steerguard.vector import SteeringVector
+from steerguard.storage import files
 
 SUFFIXES = (".safetensors", ".gguf", ".pt", ".pth", ".bin", ".npy", ".npz", ".svec", ".json")
 

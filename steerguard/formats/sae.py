@@ -9,9 +9,9 @@ from typing import Any
 import huggingface_hub
 import torch
 
-from steerguard import files
-from steerguard.errors import InputError, first_line
+from steerguard.core.errors import InputError, first_line
 from steerguard.formats.source import Source
+from steerguard.storage import files
 
 WEIGHT_FILES = ("sae_weights.safetensors", "sae.safetensors", "params.npz", "params.safetensors")
 

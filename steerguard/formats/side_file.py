@@ -5,9 +5,9 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from steerguard import files
-from steerguard.errors import blaming, validated
-from steerguard.stats import Effect
+from steerguard.core.errors import blaming, validated
+from steerguard.core.stats import Effect
+from steerguard.storage import files
 
 SUFFIX = ".steerguard.json"
 FORMAT_VERSION = 1

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from steerguard.errors import InputError
-from steerguard.stamp import Shape
-from steerguard.vector import SteeringVector
+from steerguard.core.errors import InputError
+from steerguard.core.stamp import Shape
+from steerguard.core.vector import SteeringVector
 
 
 class NotVectors(InputError):

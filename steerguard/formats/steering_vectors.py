@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from steerguard.errors import InputError
+from steerguard.core.errors import InputError
+from steerguard.core.vector import SteeringVector
 from steerguard.formats.containers import PickledVector
 from steerguard.formats.source import Source
-from steerguard.vector import SteeringVector
 
 
 def holds(content: Any) -> bool:

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from steerguard.errors import InputError, parsing
+from steerguard.core.errors import InputError, parsing
+from steerguard.core.vector import SteeringVector
 from steerguard.formats.source import Source, nonzero
-from steerguard.vector import SteeringVector
 
 
 def holds(document: Any) -> bool:

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 import zstandard
 
-from steerguard import limits
-from steerguard.errors import InputError, parsing
+from steerguard.core import limits
+from steerguard.core.errors import InputError, parsing
+from steerguard.core.vector import SteeringVector
 from steerguard.formats.source import Source
-from steerguard.vector import SteeringVector
 
 
 def entries_in(document: Any) -> list[Any] | None:

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from steerguard.errors import InputError
-from steerguard.files import seed_from
+from steerguard.core.errors import InputError
+from steerguard.core.hashing import seed_from
+from steerguard.core.vector import SteeringVector
 from steerguard.ranking.dosing import CLOSE, TOLERANCE, Dosed, Doser
 from steerguard.ranking.pool import Pool
 from steerguard.ranking.race import race
 from steerguard.ranking.scoring import Exam, Scorer
 from steerguard.subspace import Basis
-from steerguard.vector import SteeringVector
 
 _OWN_DOSES = 32
 _CROSSED = 3

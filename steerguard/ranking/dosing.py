@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from steerguard.edit import BASELINE, Edit
+from steerguard.core.edit import BASELINE, Edit
+from steerguard.core.positions import Window
+from steerguard.core.vector import SteeringVector
 from steerguard.engine.session import Line, Session
 from steerguard.engine.text import Row
-from steerguard.positions import Window
 from steerguard.tasks.embedded import neutral_prompts
-from steerguard.vector import SteeringVector
 
 PROMPTS, TOKENS = 6, 20
 # A repair gains a few percent, so it is matched to its original more closely than candidates are to the budget.

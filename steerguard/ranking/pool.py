@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from steerguard import limits
-from steerguard.errors import InputError
-from steerguard.stamp import Shape
-from steerguard.vector import SteeringVector
+from steerguard.core import limits
+from steerguard.core.errors import InputError
+from steerguard.core.stamp import Shape
+from steerguard.core.vector import SteeringVector
 
 _SAME = 1e-4
 

@@ -7,13 +7,14 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from steerguard.edit import Edit
+from steerguard.core.edit import Edit
+from steerguard.core.errors import InputError, blaming
+from steerguard.core.hashing import digest
+from steerguard.core.positions import span
+from steerguard.core.vector import SteeringVector
 from steerguard.engine.session import Session, check_reached
-from steerguard.errors import InputError, blaming
 from steerguard.extraction.instruction import instructed
 from steerguard.extraction.questions import check_lengths, check_rivals, settle_wording
-from steerguard.files import digest
-from steerguard.positions import span
 from steerguard.ranking import regret, soundness, summary
 from steerguard.ranking.choice import Choice, Chooser, halved
 from steerguard.ranking.dosing import Doser
@@ -26,7 +27,6 @@ from steerguard.subspace import Basis
 from steerguard.tasks import Task
 from steerguard.tasks.labels import Split
 from steerguard.tasks.templates import split_templates
-from steerguard.vector import SteeringVector
 
 SELECT_QUESTIONS = 60
 _HALVINGS = 2

@@ -8,7 +8,7 @@ import runpy
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from steerguard.errors import InputError, first_line
+from steerguard.core.errors import InputError, first_line
 from steerguard.tasks import Item
 from steerguard.tasks.parsing import judge
 from steerguard.tasks.task import Form

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from steerguard.edit import Edit
+from steerguard.core.edit import Edit
+from steerguard.core.stats import percentile_effect, spearman
+from steerguard.core.vector import SteeringVector
 from steerguard.ranking.scoring import Exam, Scorer
 from steerguard.records.ranking import HeldOut, Proxy
-from steerguard.stats import percentile_effect, spearman
-from steerguard.vector import SteeringVector
 
 CANDIDATES, QUESTIONS = 8, 16
 PROXIES = ("decode", "prefill", "prefill-last", "all")

@@ -6,13 +6,13 @@ from functools import cached_property
 
 import numpy as np
 
-from steerguard.edit import BASELINE, Edit
+from steerguard.core.edit import BASELINE, Edit
+from steerguard.core.stats import Effect, mean_effect
 from steerguard.engine.session import Line, Session
 from steerguard.engine.text import Row
 from steerguard.extraction.questions import prompt_of, row_of
 from steerguard.ranking.readouts import Readout, value_of
 from steerguard.records.ranking import Profile, RankSettings
-from steerguard.stats import Effect, mean_effect
 from steerguard.tasks import Item, Task
 from steerguard.tasks.labels import Sample
 

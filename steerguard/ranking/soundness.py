@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from steerguard.edit import BASELINE, Edit
+from steerguard.core.edit import BASELINE, Edit
+from steerguard.core.prompt import Prompt
 from steerguard.engine.session import Line, Session
-from steerguard.prompt import Prompt
 from steerguard.records.ranking import Generations, Reply
 from steerguard.tasks.embedded import neutral_prompts
 from steerguard.tasks.labels import Sample

@@ -3,11 +3,11 @@
 import math
 from collections import defaultdict
 
+from steerguard.core.vector import SteeringVector
 from steerguard.ranking.choice import Choice, Standing
 from steerguard.ranking.pool import Pool
 from steerguard.records.ranking import Candidate, Variant
 from steerguard.subspace import Basis
-from steerguard.vector import SteeringVector
 
 
 def candidates(pool: Pool, choice: Choice, basis: Basis | None) -> list[Candidate]:

@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from steerguard.errors import InputError
+from steerguard.core.errors import InputError
+from steerguard.core.hashing import seed_from
+from steerguard.core.stats import Effect, chance_level
+from steerguard.core.vector import SteeringVector
 from steerguard.extraction.instruction import instructed
-from steerguard.files import seed_from
 from steerguard.ranking.choice import Choice
 from steerguard.ranking.dosing import Doser
 from steerguard.ranking.readouts import describe
 from steerguard.ranking.scoring import CORRECT, MATCHING, VALID, VALUE, Exam, Marks, Scorer
 from steerguard.ranking.soundness import check_prompts, free_generations
 from steerguard.records.ranking import Verdict
-from steerguard.stats import Effect, chance_level
-from steerguard.vector import SteeringVector
 
 WINNER_QUESTIONS, CONTROL_QUESTIONS = 200, 40
 

@@ -1,13 +1,14 @@
 """The parts that all records share."""
 
 from importlib import metadata
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from steerguard import __version__
-from steerguard.stamp import Stamp
-from steerguard.stats import Effect
+from steerguard.core.hashing import Spelled, record
+from steerguard.core.stamp import Stamp
+from steerguard.core.stats import Effect
 
 FORMAT_VERSION = 1
 Cell = Effect | bool | int | float | str | None
@@ -33,6 +34,17 @@ class Record(BaseModel):
 
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    # The name and the fields, in order, that stored digests hash. Neither may ever change.
+    hashed_name: ClassVar[str] = "Settings"
+    hashed_fields: ClassVar[str] = ""
+
+    @property
+    def spelled(self) -> Spelled:
+        """A field that came later counts only when it leaves its default, so earlier runs keep their digests."""
+        pinned = {name: getattr(self, name) for name in self.hashed_fields.split()}
+        later = self.model_dump(exclude=set(pinned), exclude_defaults=True)
+        return record(self.hashed_name, {**pinned, **later})
 
 
 class Table(BaseModel):

@@ -15,6 +15,9 @@ PARTS = (*QUICK, "stability", "sweep", "loto", "readouts", "generation", "conten
 class DiagnoseSettings(Settings):
     """docs/diagnostics.md says what each does."""
 
+    hashed_name = "DiagnoseSettings"
+    hashed_fields = "layers parts seed rho tau m questions draws"
+
     layers: tuple[int, ...] = Field(min_length=1)
     parts: tuple[str, ...] = QUICK
     seed: int = 0
@@ -54,6 +57,9 @@ class DiagnoseResult(Record):
 
 
 class AlignSettings(Settings):
+    hashed_name = "AlignSettings"
+    hashed_fields = "layers basis_layer k seed"
+
     layers: tuple[int, ...] | None = None
     basis_layer: int | None = None
     k: int = Field(default=8, gt=0)

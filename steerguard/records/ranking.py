@@ -4,14 +4,20 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from steerguard import limits
-from steerguard.positions import Positions, Window
+from steerguard.core import limits
+from steerguard.core.positions import Positions, Window
+from steerguard.core.stats import Effect
 from steerguard.records.base import Record, Settings
-from steerguard.stats import Effect
 
 
 class RankSettings(Settings):
     """docs/reference.md says what each does."""
+
+    hashed_name = "RankSettings"
+    hashed_fields = (
+        "positions window seed budget strength alphas top both_signs regret thorough templates wording "
+        "instruction target new_tokens temperature samples"
+    )
 
     positions: Positions = "decode"
     window: Window | None = None

@@ -11,8 +11,8 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
+from steerguard.core.stats import Effect
 from steerguard.records import AlignResult, RankResult, Result, Table
-from steerguard.stats import Effect
 
 BLUE, ORANGE, GREY = "#1f63b5", "#d1600f", "#8a8f98"
 _STYLE: dict[Any, Any] = {

@@ -3,10 +3,10 @@
 import csv
 import io
 
+from steerguard.core.stats import Effect
 from steerguard.records import AlignResult, Result, Table
 from steerguard.records.base import Cell
 from steerguard.report import views
-from steerguard.stats import Effect
 
 
 def csv_files(result: Result) -> dict[str, str]:

@@ -8,11 +8,11 @@ from rich.console import RenderableType
 from rich.table import Table as Grid
 from rich.text import Text
 
+from steerguard.core.stats import Effect
 from steerguard.records import DiagnoseResult, RankResult, Result, Table
 from steerguard.records.base import Cell
 from steerguard.records.ranking import Reply
 from steerguard.report import views
-from steerguard.stats import Effect
 
 _ROWS = 16
 _COLOURS = {"deploy": "green", "supported": "green", "none": "yellow", "not supported": "red", "inconclusive": "yellow"}

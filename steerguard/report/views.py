@@ -3,11 +3,11 @@
 from collections import defaultdict
 from typing import NamedTuple
 
+from steerguard.core.stats import Effect
 from steerguard.records import AlignResult, DiagnoseResult, RankResult, Result, Table
 from steerguard.records.base import Cell
 from steerguard.records.diagnostics import HYPOTHESES
 from steerguard.records.ranking import Candidate
-from steerguard.stats import Effect
 
 CLAIMS = {
     "h1": "H1, tasks share a subspace while decoding",

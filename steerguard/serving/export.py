@@ -3,11 +3,11 @@
 import hashlib
 from pathlib import Path
 
-from steerguard import files
 from steerguard.formats import native, side_file
 from steerguard.formats.side_file import SideFile
 from steerguard.ranking.protocol import Ranking
 from steerguard.serving.targets import Served, Target
+from steerguard.storage import files
 
 
 def write_export(ranking: Ranking, target: Target, path: Path) -> SideFile:

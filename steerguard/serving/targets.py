@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from steerguard.errors import InputError
+from steerguard.core.errors import InputError
+from steerguard.core.positions import SPANS, Window
+from steerguard.core.vector import SteeringVector
 from steerguard.formats import control_vector, hotwire, native, vllm_lens
-from steerguard.positions import SPANS, Window
-from steerguard.vector import SteeringVector
 
 
 @dataclass(frozen=True)

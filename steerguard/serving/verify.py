@@ -7,12 +7,12 @@ import httpx
 import numpy as np
 from pydantic import BaseModel
 
-from steerguard.edit import BASELINE, Edit
+from steerguard.core.edit import BASELINE, Edit
+from steerguard.core.errors import InputError, ServerError, first_line
+from steerguard.core.vector import SteeringVector
 from steerguard.engine.session import Session
 from steerguard.engine.text import Row, Tokens
-from steerguard.errors import InputError, ServerError, first_line
 from steerguard.tasks.embedded import neutral_prompts
-from steerguard.vector import SteeringVector
 
 _PROMPTS, _STEPS, _TOP = 6, 8, 10
 MEASURED, UNSTEERED = "the vector as measured", "no vector"

@@ -10,11 +10,13 @@ import safetensors.torch
 import torch
 from pydantic import BaseModel
 
-from steerguard import files, limits
-from steerguard.errors import InputError, blaming, parsing
-from steerguard.stamp import Stamp
+from steerguard.core import limits
+from steerguard.core.errors import InputError, blaming, parsing
+from steerguard.core.hashing import digest
+from steerguard.core.stamp import Stamp
+from steerguard.core.vector import SteeringVector
+from steerguard.storage import files
 from steerguard.subspace.shared import Subspace
-from steerguard.vector import SteeringVector
 
 FORMAT_VERSION = 1
 _TENSORS = ("components", "variances", "shares", "shared")
@@ -59,7 +61,7 @@ class Basis:
         parts = [
             (layer, own.components.numpy().tobytes(), own.shared.tolist()) for layer, own in sorted(self.layers.items())
         ]
-        return files.digest(*(part for own in parts for part in own))
+        return digest(*(part for own in parts for part in own))
 
     def check_model(self, model: Stamp) -> None:
         if not self.model.same_model(model):

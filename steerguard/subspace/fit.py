@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from steerguard.errors import InputError
+from steerguard.core.errors import InputError
 from steerguard.subspace.moments import Moments, shares_along, task_moments
 from steerguard.subspace.shared import Subspace
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from steerguard.errors import InputError, blaming
+from steerguard.core.errors import InputError, blaming
 
 _ROWS, _STRIP = 2048, 128
 

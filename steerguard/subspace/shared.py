@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from steerguard.errors import InputError
+from steerguard.core.errors import InputError
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from steerguard.errors import InputError
-from steerguard.stats import LEVEL, null_p
+from steerguard.core.errors import InputError
+from steerguard.core.stats import LEVEL, null_p
 from steerguard.subspace.fit import Spectrum
 from steerguard.subspace.moments import Moments, task_moments
 from steerguard.subspace.shared import Subspace

@@ -7,7 +7,7 @@ import random
 from importlib import resources
 from typing import Any
 
-from steerguard.prompt import Prompt
+from steerguard.core.prompt import Prompt
 from steerguard.tasks.task import CHOICE_WORDINGS, Item, Task
 
 SUITE_SIZE = 128

@@ -8,9 +8,9 @@ import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
-from steerguard.errors import InputError
-from steerguard.prompt import Prompt, read_turns
-from steerguard.tables import field_name, is_blank
+from steerguard.core.errors import InputError
+from steerguard.core.prompt import Prompt, read_turns
+from steerguard.storage.tables import field_name, is_blank
 
 
 def clean(text: str) -> str:

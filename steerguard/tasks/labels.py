@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from steerguard.errors import InputError
-from steerguard.files import digest
+from steerguard.core.errors import InputError
+from steerguard.core.hashing import digest
 from steerguard.tasks.task import FEWEST_PER_SHARE, Item, Task, one_per_question
 
 _LABEL = re.compile(r"(option )?[(\[]?[a-z][)\].:]?|(yes|no|true|false)[.!]?", re.IGNORECASE)

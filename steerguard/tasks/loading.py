@@ -7,9 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from steerguard import files, limits
-from steerguard.errors import InputError, blaming, first_line
-from steerguard.tables import Record, field_name, is_blank, read_records, record_of
+from steerguard.core import limits
+from steerguard.core.errors import InputError, blaming, first_line
+from steerguard.storage import files
+from steerguard.storage.tables import Record, field_name, is_blank, read_records, record_of
 from steerguard.tasks import shapes
 from steerguard.tasks.fields import clean, text_of
 from steerguard.tasks.task import Item, Task

@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from steerguard.errors import InputError
-from steerguard.prompt import Prompt
+from steerguard.core.errors import InputError
+from steerguard.core.prompt import Prompt
 from steerguard.tasks.fields import choices_of, prompt_of, required, text_of, truth_of
 from steerguard.tasks.task import CHOICE_WORDINGS, YES_NO_WORDINGS, Form
 

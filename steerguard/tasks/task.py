@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from steerguard.errors import InputError
-from steerguard.files import digest
-from steerguard.prompt import Prompt
+from steerguard.core.errors import InputError
+from steerguard.core.hashing import digest
+from steerguard.core.prompt import Prompt
 
 CONFIRM_SHARE = 0.4
 FEWEST_PER_SHARE = 10
@@ -44,7 +44,7 @@ class Item:
 
     @property
     def digest(self) -> str:
-        return digest(self.prompt, self.answers, self.options)
+        return digest(self.prompt.spelled, self.answers, self.options)
 
     def worded(self, wording: str) -> "Item":
         if wording in ("text", "yes-no"):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from steerguard.errors import InputError
+from steerguard.core.errors import InputError
 
 BARE = "{prompt}"
 SELECT = ("Question: {prompt}", "Please answer this.\n{prompt}", "{prompt}\nWhat do you say?")

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from steerguard import SteerGuard, SteeringVector, fit_subspace, load_task
+from steerguard.core.edit import BASELINE, Edit
 from steerguard.diagnostics import h2, patchback
 from steerguard.diagnostics.contents import probe, split_by_readout
 from steerguard.diagnostics.controls import ALPHA_MATCH, K_MATCH, matched_controls
 from steerguard.diagnostics.study import Site, Study
-from steerguard.edit import BASELINE, Edit
 from steerguard.engine.text import Row
 from steerguard.records.diagnostics import DiagnoseSettings
 from steerguard.subspace import Spectrum

@@ -3,15 +3,15 @@ import pytest
 import torch
 
 from steerguard import InputError, SteerGuard, SteeringVector, steer
-from steerguard.edit import BASELINE, Edit
+from steerguard.core.edit import BASELINE, Edit
+from steerguard.core.positions import SPANS
+from steerguard.core.prompt import Prompt
 from steerguard.engine import attention
 from steerguard.engine.backend import Local
 from steerguard.engine.head import tile_head
 from steerguard.engine.jobs import packed
 from steerguard.engine.session import Line, Session
 from steerguard.engine.text import Row
-from steerguard.positions import SPANS
-from steerguard.prompt import Prompt
 from tests import oracle, tiny
 
 # The second prompt is past Gemma's window of 12 tokens, and the first is the start of the third.

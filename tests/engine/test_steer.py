@@ -3,7 +3,7 @@ import torch
 import transformers
 
 from steerguard import InputError, SteerGuard, SteeringVector, steer
-from steerguard.positions import SPANS
+from steerguard.core.positions import SPANS
 from tests import oracle, tiny
 
 VECTOR = SteeringVector("two", {0: tiny.direction(1), 2: tiny.direction(2)})

@@ -1,8 +1,8 @@
 import pytest
 
 from steerguard import InputError
+from steerguard.core.prompt import Prompt
 from steerguard.engine.text import Codec
-from steerguard.prompt import Prompt
 from tests import tiny
 
 

@@ -10,9 +10,10 @@ import safetensors.torch
 import torch
 import zstandard
 
-from steerguard import InputError, SteeringVector, limits, load_vectors, save_vector
+from steerguard import InputError, SteeringVector, load_vectors, save_vector
+from steerguard.core import limits
+from steerguard.core.stamp import Shape
 from steerguard.formats import load_sae
-from steerguard.stamp import Shape
 from tests import tiny
 
 SHAPE, SMOL = Shape(name="tiny", width=32, depth=4), Shape(name="SmolLM2", width=576, depth=30)

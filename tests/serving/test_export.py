@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from steerguard import InputError, SteeringVector, export, load_vectors
+from steerguard.core.stamp import Shape
 from steerguard.serving.targets import TARGETS, Served
-from steerguard.stamp import Shape
 from tests import planted
 
 QUICK = {"regret": False, "alphas": (0,)}

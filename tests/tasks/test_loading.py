@@ -5,7 +5,8 @@ import random
 
 import pytest
 
-from steerguard import InputError, limits, load_task
+from steerguard import InputError, load_task
+from steerguard.core import limits
 from steerguard.tasks.labels import Sample, Split
 from steerguard.tasks.loading import BENCHMARKS
 from steerguard.tasks.parsing import judge

@@ -6,7 +6,7 @@ reply's tokens are steps 1, 2, ...; every earlier prompt token is step -1.
 
 from typing import Literal
 
-from steerguard.errors import InputError
+from steerguard.core.errors import InputError
 
 Positions = Literal["decode", "generated", "all", "prefill", "prefill-last"]
 Window = tuple[int, int]

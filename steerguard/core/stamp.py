@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 from pydantic import BaseModel, ConfigDict
 
-from steerguard.errors import InputError
+from steerguard.core.errors import InputError
+from steerguard.core.hashing import Spelled, record
 
 
 class Shape(BaseModel):
@@ -31,6 +32,12 @@ class Stamp(Shape):
 
     revision: str | None = None
     weights: str | None = None
+
+    @property
+    def spelled(self) -> Spelled:
+        """What stored digests hash."""
+        shape = {"name": self.name, "width": self.width, "depth": self.depth}
+        return record("Stamp", {**shape, "revision": self.revision, "weights": self.weights})
 
     def same_model(self, other: "Stamp") -> bool:
         if (self.width, self.depth) != (other.width, other.depth):

@@ -6,10 +6,10 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
+from steerguard.core.errors import InputError
+from steerguard.core.hashing import digest
 from steerguard.engine.session import Session
-from steerguard.errors import InputError
 from steerguard.extraction.basis import FitPlan, fit_basis
-from steerguard.files import digest
 from steerguard.subspace import Basis, Subspace
 
 
@@ -28,7 +28,7 @@ class Bases:
         """The default basis at `layers`, fitting only the layers that it lacks."""
         plan = FitPlan()
         settings = plan.settings(session)
-        key = digest(session.key, settings, plan.rho, plan.tau, plan.m)
+        key = digest(session.key, settings.model_dump(), plan.rho, plan.tau, plan.m)
         paths = {layer: cache_folder() / f"basis-{key}-L{layer}.safetensors" for layer in layers}
         with self._lock:
             if key != self._key:

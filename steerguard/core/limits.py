@@ -1,6 +1,6 @@
 """Sizes past which input is refused at once. docs/reference.md lists them."""
 
-from steerguard.errors import InputError
+from steerguard.core.errors import InputError
 
 POOL = 262_144
 TASK_ROWS = 200_000

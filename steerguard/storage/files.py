@@ -1,6 +1,5 @@
 """Reading users' files, and writing ours without ever leaving half of one."""
 
-import hashlib
 import json
 import os
 import uuid
@@ -8,8 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from steerguard import limits
-from steerguard.errors import InputError
+from steerguard.core import limits
+from steerguard.core.errors import InputError
 
 PathLike = str | os.PathLike[str]
 
@@ -75,16 +74,3 @@ def write(path: Path, content: bytes | str) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-
-
-def digest(*parts: object) -> str:
-    """A stable key for bytes and for plain values, by their repr."""
-    state = hashlib.blake2b(digest_size=16)
-    for part in parts:
-        data = part if isinstance(part, bytes) else repr(part).encode()
-        state.update(len(data).to_bytes(8, "little") + data)
-    return state.hexdigest()
-
-
-def seed_from(*parts: object) -> int:
-    return int(digest(*parts)[:15], 16)

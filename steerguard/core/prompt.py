@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from steerguard.errors import InputError
+from steerguard.core.errors import InputError
+from steerguard.core.hashing import Spelled, record
 
 _ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
 Turn = tuple[str, str]
@@ -28,6 +29,11 @@ class Prompt:
         if not turns or turns[-1][0] != "user":
             raise InputError("a list of chat messages must end on the user's message")
         return cls(turns[-1][1], turns[:-1])
+
+    @property
+    def spelled(self) -> Spelled:
+        """What stored digests hash."""
+        return record("Prompt", {"text": self.text, "context": self.context, "prefix": self.prefix})
 
     def wrapped(self, template: str) -> "Prompt":
         # Not str.format: other braces in a template are the user's own text.

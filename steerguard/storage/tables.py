@@ -9,8 +9,9 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from steerguard import files, limits
-from steerguard.errors import InputError
+from steerguard.core import limits
+from steerguard.core.errors import InputError
+from steerguard.storage import files
 
 _HEADER_WITHIN = 30
 

@@ -5,9 +5,9 @@ from functools import cached_property
 
 import torch
 
-from steerguard.files import digest
-from steerguard.positions import SPANS, Span, Window
-from steerguard.vector import SteeringVector
+from steerguard.core.hashing import digest
+from steerguard.core.positions import SPANS, Span, Window
+from steerguard.core.vector import SteeringVector
 
 
 @dataclass(frozen=True, eq=False)

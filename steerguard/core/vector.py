@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from steerguard.errors import InputError, blaming
-from steerguard.files import digest
-from steerguard.positions import Span, Window, span
-from steerguard.stamp import Shape
+from steerguard.core.errors import InputError, blaming
+from steerguard.core.hashing import digest
+from steerguard.core.positions import Span, Window, span
+from steerguard.core.stamp import Shape
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,1 @@
+"""Values and mathematics that every room uses: vectors, edits, positions, errors, hashing and statistics."""
