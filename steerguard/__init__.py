@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from steerguard.core.errors import ServerError as ServerError
     from steerguard.core.stats import Effect as Effect
     from steerguard.core.vector import SteeringVector as SteeringVector
-    from steerguard.engine.hooks import steer as steer
+    from steerguard.engine.steering import steer as steer
     from steerguard.exporting import export as export
     from steerguard.formats import load_vectors as load_vectors
     from steerguard.formats.native import save_vector as save_vector
@@ -45,7 +45,7 @@ _HOMES = {
     "load_vectors": "formats",
     "save_vector": "formats.native",
     "sharedness_test": "subspace",
-    "steer": "engine.hooks",
+    "steer": "engine.steering",
 }
 __all__ = list(_HOMES)
 

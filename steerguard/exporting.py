@@ -3,16 +3,17 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from steerguard import runs
 from steerguard.core.errors import InputError, blaming
 from steerguard.formats import side_file
 from steerguard.formats.side_file import SideFile
 from steerguard.guard import SteerGuard
 from steerguard.ranking.protocol import Ranking
 from steerguard.ranking.readouts import ExtractedAnswer, Readout, WordList, describe
+from steerguard.records import stored
 from steerguard.serving.export import write_export
 from steerguard.serving.targets import Target, target_for, target_named
 from steerguard.storage import files
+from steerguard.storage.run import PAGE, QUESTIONS, RESULT, WORK
 
 
 def export(
@@ -30,15 +31,13 @@ def export(
     `guard`, or a function that makes one from the run's model name, is used only to confirm again. So is `readout`,
     for a run that was ranked by a function of yours. `allow_none` exports a leader that did not pass.
     """
-    path, ranking = Path(out), Ranking(runs.load_ranking(run))
+    path, ranking = Path(out), Ranking(stored.load_ranking(run))
     folder, settings = Path(run).parent if Path(run).is_file() else Path(run), ranking.result.settings
     target = target_named(format) if format else target_for(path, settings.target)
     target.check_path(path)
     target.check_layers(ranking.best)
     for written in (path, side_file.path_for(path)):
-        files.check_free(
-            written, force, [folder / name for name in (runs.RESULT, runs.QUESTIONS, runs.WORK, runs.PAGE)]
-        )
+        files.check_free(written, force, [folder / name for name in (RESULT, QUESTIONS, WORK, PAGE)])
     refusal = f"{run}: the verdict is `none`, so there is no winner."
     if (ranking.winner or allow_none) and not target.can_steer(settings.positions, settings.window):
         ranking = _confirm_again(folder, ranking, target, guard, readout)
@@ -57,7 +56,7 @@ def _confirm_again(
 ) -> Ranking:
     """A ranking of this one vector, dosed afresh, that still has to beat the chance level of the pool that it won."""
     result = ranking.result
-    task = runs.load_questions(folder, result)
+    task = stored.load_questions(folder, result)
     # A function is never loaded on a result file's word.
     if result.readout == "extracted":
         readout = ExtractedAnswer()
@@ -71,6 +70,7 @@ def _confirm_again(
     with blaming(folder):
         if not result.model.same_model(guard.stamp):
             raise InputError(f"it was ranked on {result.model.name}, and {guard.shape.name} has other weights")
+    guard = guard.with_template_args(result.template_args)
     changes = {"positions": target.positions[0], "window": None, "target": target.name, "wording": None}
     settings = {**dict(result.settings), **changes, "alphas": (0.0,), "both_signs": False, "regret": False}
     again = guard.rank(

@@ -1,37 +1,43 @@
 """The service object: one model, its fitted bases, and every call that needs them."""
 
+import copy
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from steerguard import runs
+from steerguard.core.bank import CandidateBank
 from steerguard.core.edit import BASELINE, Edit
 from steerguard.core.errors import InputError, blaming, validated
-from steerguard.core.hashing import digest
 from steerguard.core.positions import Window
-from steerguard.core.prompt import Prompt, PromptLike
+from steerguard.core.prompt import Prompt, PromptLike, TemplateArgs
 from steerguard.core.stamp import Stamp
 from steerguard.core.vector import SteeringVector
 from steerguard.diagnostics import alignment
 from steerguard.diagnostics import protocol as diagnostics
-from steerguard.engine.backend import Backend, Local
+from steerguard.engine.backend import Backend
+from steerguard.engine.local import Local
 from steerguard.engine.session import Line, Progress, Session, check_reached
 from steerguard.extraction.bases import Bases
 from steerguard.extraction.basis import FitPlan, fit_basis
 from steerguard.extraction.build import BuildSettings, build_pool
-from steerguard.formats import load_sae, load_vectors
+from steerguard.formats import load_bank, load_sae
 from steerguard.ranking import protocol as ranking
 from steerguard.ranking.dosing import TOLERANCE
 from steerguard.ranking.pool import Pool
 from steerguard.ranking.protocol import Ranking
 from steerguard.ranking.readouts import Readout, WordList, describe
+from steerguard.records import Result
 from steerguard.records.diagnostics import PARTS, QUICK, AlignResult, AlignSettings, DiagnoseResult, DiagnoseSettings
 from steerguard.records.ranking import RankSettings
+from steerguard.records.stored import Questions, load_result
+from steerguard.report.folder import report_files
+from steerguard.report.spreadsheets import csv_text
 from steerguard.serving.targets import target_named
 from steerguard.serving.verify import Verification, verify
 from steerguard.storage.files import PathLike
+from steerguard.storage.run import ALL_CANDIDATES, QUESTIONS, RESULT, Run
 from steerguard.subspace import Basis
 from steerguard.tasks import TaskLike, load_task
 from steerguard.tasks.embedded import suite
@@ -42,7 +48,7 @@ class SteerGuard:
     """`model` is a hub name, a folder, or your own (model, tokenizer), which is left as it is.
 
     With `remote`, the model runs on NDIF and no weights are loaded here. `progress(stage, done, total)` is called as
-    work goes on. One guard serves any number of calls and threads.
+    work goes on. `template_args` go to the chat template. One guard serves any number of calls and threads.
     """
 
     def __init__(
@@ -55,6 +61,7 @@ class SteerGuard:
         dtype: str | None = None,
         revision: str | None = None,
         progress: Progress | None = None,
+        template_args: TemplateArgs | None = None,
     ) -> None:
         source = model if tokenizer is None else (model, tokenizer)
         if not isinstance(source, str | os.PathLike | tuple | list):
@@ -68,6 +75,13 @@ class SteerGuard:
             self._backend = Local(source, revision, device, dtype)
         self.shape, self.tokenizer = self._backend.shape, self._backend.tokenizer
         self._progress, self._bases = progress, Bases()
+        self._codec = self._backend.codec(template_args)
+
+    def with_template_args(self, template_args: TemplateArgs) -> "SteerGuard":
+        """A guard on the same loaded model, whose chat template gets these arguments."""
+        other = copy.copy(self)
+        other._codec = self._backend.codec(template_args)
+        return other
 
     @property
     def model(self) -> Any:
@@ -79,7 +93,7 @@ class SteerGuard:
     @property
     def stamp(self) -> Stamp:
         """The model's identity, as bases and results record it."""
-        return self._backend.identify()[0]
+        return self._session().stamp
 
     def logprobs(
         self,
@@ -96,7 +110,7 @@ class SteerGuard:
         """
         if len(prompts) != len(answers) or isinstance(prompts, str) or any(isinstance(own, str) for own in answers):
             raise InputError("answers must hold one list of answers for each prompt")
-        session, rows = self._session("Scoring"), []
+        session, rows = self._session(), []
         for index, (prompt, own) in enumerate(zip(prompts, answers, strict=True)):
             with blaming(f"prompt {index}"):
                 rows.append(session.codec.row(Prompt.of(prompt), own, chat))
@@ -104,7 +118,9 @@ class SteerGuard:
         cells = [(edit, row) for edit in edits for row in rows]
         check_reached(cells)
         result = np.full((len(cells), max(map(len, answers), default=0)), np.nan)
-        for index, own_scores in enumerate(session.score(cells)):
+        with session.stage("Scoring"):
+            scores = session.score(cells)
+        for index, own_scores in enumerate(scores):
             result[index, : len(own_scores)] = own_scores
         return result.reshape(len(edits), len(rows), result.shape[1])
 
@@ -124,12 +140,14 @@ class SteerGuard:
             raise InputError(
                 "generating needs a list of prompts, at least one new token, and a temperature of 0 or more"
             )
-        session = self._session("Generating")
+        session = self._session()
         tokens = [session.codec.prompt(Prompt.of(prompt), new_tokens, chat) for prompt in prompts]
         edits = [self._edit(vector, positions, window) for vector in vectors]
         if any(edit.first_step >= new_tokens for edit in edits):
             raise InputError(f"the edit reaches no position in a reply of {new_tokens} tokens")
-        replies = iter(session.generate([Line(e, own, seed) for e in edits for own in tokens], new_tokens, temperature))
+        lines = [Line(edit, prompt, seed) for edit in edits for prompt in tokens]
+        with session.stage("Generating"):
+            replies = iter(session.generate(lines, new_tokens, temperature))
         return [[session.codec.text(next(replies)) for _ in tokens] for _ in edits]
 
     def dose(
@@ -141,7 +159,7 @@ class SteerGuard:
     ) -> list[SteeringVector]:
         """Each vector scaled to `budget` nats of damage, as a ranking would, or to the median state's norm."""
         settings = validated(RankSettings, {"budget": budget, "positions": positions})
-        return ranking.dosed(self._session("Dosing"), vectors, settings, tolerance)
+        return ranking.dosed(self._session(), vectors, settings, tolerance)
 
     def fit(
         self,
@@ -181,7 +199,7 @@ class SteerGuard:
 
     def rank(
         self,
-        vectors: Iterable[SteeringVector] | PathLike,
+        vectors: Iterable[SteeringVector] | CandidateBank | PathLike,
         task: TaskLike,
         *,
         out: PathLike | None = None,
@@ -195,36 +213,31 @@ class SteerGuard:
         With `out`, the result and the report go to that folder, and so does finished work, from which a rerun resumes.
         """
         chosen, loaded = _rank_settings(settings), load_task(task)
-        members = load_vectors(vectors, self) if isinstance(vectors, str | os.PathLike) else list(vectors)
-        pool = Pool.of(members, self.shape, chosen.strength != "given", chosen.both_signs)
-        for vector in pool.distinct if chosen.target else ():
-            target_named(chosen.target or "").check_layers(vector)
+        bank = self._bank(vectors)
+        pool = Pool.of(bank, self.shape, chosen.strength != "given", chosen.both_signs)
+        for group in bank.groups if chosen.target else ():
+            target_named(chosen.target or "").check_layers(group.vector(0))
         session = self._session()
         ranking.check(session, loaded, pool, readout, chosen)
         given = self._given_basis(session, basis, pool.layers)
-        contents = sorted((vector.name, vector.digest, vector.pool_size) for vector in members)
-        inputs = digest(
-            session.key,
-            session.codec.template,
-            contents,
-            loaded.digest,
-            chosen.spelled,
-            describe(readout),
-            given and given.digest,
-        )
+        contents = sorted(zip(bank.names, bank.digests(), (facts.pool_size for facts in bank.facts), strict=True))
+        subject = (session.key, session.codec.template, contents, loaded.digest)
+        method = (chosen.spelled, describe(readout), given and given.digest)
 
         def basis_at(layers: Sequence[int]) -> Basis | None:
             return given or (self._bases.at(session, layers) if any(chosen.alphas) else None)
 
-        with runs.working(out, inputs, force) as session.store:
-            result, worded = ranking.rank(session, loaded, pool, readout, chosen, basis_at)
-            result.inputs = inputs
-            if out is not None:
-                # The user's function may read any data, so only its result shows whether it has changed.
-                if callable(readout) and not isinstance(readout, WordList) and not force:
-                    runs.check_repeated(out, result)
-                runs.save(out, result, worded)
-        return Ranking(result)
+        with Run.open(out, *subject, *method, force=force) as run:
+            ranked = ranking.rank(session.saving_to(run.store), loaded, pool, readout, chosen, basis_at)
+            _complete(ranked.result, session, run)
+            # The user's function may read any data, so only its result shows whether it has changed.
+            if callable(readout) and not isinstance(readout, WordList) and not force:
+                _check_repeated(run, ranked.result)
+            others = {QUESTIONS: Questions(task=ranked.task).model_dump_json()}
+            if ranked.all_candidates:
+                others[ALL_CANDIDATES] = csv_text(ranked.all_candidates)
+            _save(run, ranked.result, others)
+        return Ranking(ranked.result)
 
     def diagnose(
         self,
@@ -252,12 +265,10 @@ class SteerGuard:
             vector and vector.digest,
             repair and repair.digest,
         )
-        inputs = digest(session.key, session.codec.template, contents, chosen.spelled)
-        with runs.working(out, inputs, force) as session.store:
-            result = diagnostics.diagnose(session, loaded, chosen, vector, repair)
-            result.inputs = inputs
-            if out is not None:
-                runs.save(out, result)
+        with Run.open(out, session.key, session.codec.template, contents, chosen.spelled, force=force) as run:
+            result = diagnostics.diagnose(session.saving_to(run.store), loaded, chosen, vector, repair)
+            _complete(result, session, run)
+            _save(run, result)
         return result
 
     def align(
@@ -276,20 +287,23 @@ class SteerGuard:
         if layer is None:
             layer = min(given.layers) if given else self.shape.depth // 3
         heads = alignment.heads_of(model, chosen, self.shape.depth)
-        inputs = digest(session.key, chosen.spelled, given and given.digest)
-        with runs.working(out, inputs, force) as session.store:
+        with Run.open(out, session.key, chosen.spelled, given and given.digest, force=force) as run:
             result = alignment.align(session, heads, (given or self._bases.at(session, [layer]))[layer], layer, chosen)
-            result.inputs = inputs
-            if out is not None:
-                runs.save(out, result)
+            _complete(result, session, run)
+            _save(run, result)
         return result
 
     def verify(self, vector: SteeringVector, url: str, key: str | None = None) -> Verification:
         """Whether the llama.cpp server at `url` applies `vector` as it was measured."""
         return verify(self._session(), vector, url, key)
 
-    def _session(self, stage: str = "Running") -> Session:
-        return Session(self._backend, self._progress, stage)
+    def _session(self) -> Session:
+        return Session.open(self._backend, self._codec, self._progress)
+
+    def _bank(self, vectors: Iterable[SteeringVector] | CandidateBank | PathLike) -> CandidateBank:
+        if isinstance(vectors, str | os.PathLike):
+            return load_bank(vectors, self)
+        return vectors if isinstance(vectors, CandidateBank) else CandidateBank(vectors)
 
     def _edit(self, vector: SteeringVector | None, positions: str | None, window: Window | None) -> Edit:
         if vector is None:
@@ -307,6 +321,31 @@ class SteerGuard:
         missing = [layer for layer in layers if layer not in loaded.layers]
         fitted = self._bases.at(session, missing).layers if missing else {}
         return Basis(loaded.model, loaded.settings, {**loaded.layers, **fitted})
+
+
+def _complete(result: Result, session: Session, run: Run) -> None:
+    """Note in the record how it was made."""
+    result.inputs = run.inputs
+    result.plan = session.plan
+    result.template_args = session.codec.template_args
+
+
+def _save(run: Run, result: Result, others: Mapping[str, str] | None = None) -> None:
+    if run.folder:
+        run.save(result.model_dump_json(indent=1), {**(others or {}), **report_files(result)})
+
+
+def _check_repeated(run: Run, result: Result) -> None:
+    """For inputs that no digest can tell apart: the folder's finished result, if it has one, must be this one."""
+    if (
+        run.folder
+        and (run.folder / RESULT).exists()
+        and load_result(run.folder).model_dump_json() != result.model_dump_json()
+    ):
+        raise InputError(
+            f"{run.folder / RESULT}: holds a finished result, and the readout now gives another. Choose another "
+            "--out, or pass --force to replace it; the saved replies are reused"
+        )
 
 
 def _rank_settings(given: dict[str, Any]) -> RankSettings:

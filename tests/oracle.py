@@ -6,7 +6,14 @@ import torch
 
 
 def blocks(model):
-    for path in ("model.layers", "transformer.h", "gpt_neox.layers", "backbone.layers"):
+    for path in (
+        "model.layers",
+        "model.language_model.layers",
+        "transformer.h",
+        "transformer.blocks",
+        "gpt_neox.layers",
+        "backbone.layers",
+    ):
         with contextlib.suppress(AttributeError):
             return model.get_submodule(path)
     raise AssertionError("unknown architecture")

@@ -12,7 +12,6 @@ ROWS = [
     "cli",
     "exporting",
     "guard",
-    "runs",
     "report",
     "serving diagnostics",
     "ranking",
@@ -44,7 +43,10 @@ def test_imports_point_down_and_only_the_engine_knows_the_model_libraries():
         assert name[0] != "steerguard" or row(name[1]) >= row(place[0]), (place, name)
         assert name[0] not in ("nnsight", "transformers") or place[0] == "engine", (place, name)
         if place[:2] == ("engine", "jobs"):
-            assert name[0] in ("__future__", "math", "typing", "torch", "nnsight") or name[1:3] == ["engine", "jobs"], (
+            assert name[0] in ("__future__", "collections", "math", "typing", "torch", "nnsight") or name[1:3] == [
+                "engine",
+                "jobs",
+            ], (
                 place,
                 name,
             )

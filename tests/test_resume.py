@@ -10,9 +10,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from steerguard import InputError, SteerGuard, runs
-from steerguard.engine.backend import Local
+from steerguard import InputError, SteerGuard
+from steerguard.engine.local import LocalRunner
+from steerguard.records.stored import load_result
 from steerguard.storage import files
+from steerguard.storage.run import WORK, Run
 from tests import planted, tiny
 
 POOL, ROWS, QUICK = [planted.good(), *planted.noise(2)], planted.rows(), {"regret": False, "alphas": (0,)}
@@ -38,7 +40,7 @@ def child(path, name, *arguments):
 
 def doomed(kind, model_folder, out, requests, delay, sign):
     """Do the job, and be sent a signal at a moment after the given number of requests."""
-    run, made = Local._halving, []
+    run, made = LocalRunner._run_within_memory, []
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
 
     def counted(*arguments):
@@ -48,7 +50,7 @@ def doomed(kind, model_folder, out, requests, delay, sign):
             signal.setitimer(signal.ITIMER_REAL, delay, 1.0)  # Python drops an interrupt that lands in a finaliser
         return run(*arguments)
 
-    Local._halving, Local.request_tokens = counted, 2000
+    LocalRunner._run_within_memory, LocalRunner.request_tokens = counted, 2000
     job(kind, model_folder, out)
 
 
@@ -66,7 +68,7 @@ def assert_same(result, expected):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["rank", "diagnose"])
 def test_ten_kills_at_random_moments_change_no_result(model_folder, tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(Local, "request_tokens", 2000)
+    monkeypatch.setattr(LocalRunner, "request_tokens", 2000)
     expected, pick = job(kind, model_folder, tmp_path / "whole"), random.Random(0)
     for _ in range(10):
         moment = pick.randint(2, 4), pick.uniform(0.001, 0.1)
@@ -91,7 +93,7 @@ def test_ctrl_c_and_a_full_disk_leave_only_saved_work(model_folder, ranked, tmp_
     ):
         process = child(__file__, *arguments)
         process.join()
-        assert process.exitcode == status and {path.name for path in tmp_path.iterdir()} <= {".lock", runs.WORK}
+        assert process.exitcode == status and {path.name for path in tmp_path.iterdir()} <= {".lock", WORK}
     assert job("rank", model_folder, tmp_path).verdict.effect.mean == pytest.approx(
         ranked[1].verdict.effect.mean, abs=1e-3
     )
@@ -110,14 +112,16 @@ def test_a_write_that_fails_keeps_the_old_file(tmp_path, monkeypatch, error):
 
 
 def test_a_second_run_into_a_busy_folder_is_refused(steerable, tmp_path):
-    with runs.working(tmp_path, "", False), pytest.raises(InputError, match="another run is using this folder"):
+    with Run.open(tmp_path, force=False), pytest.raises(InputError, match="another run is using this folder"):
         steerable.rank(POOL, ROWS, out=tmp_path)
 
 
 @pytest.fixture
 def requests(monkeypatch):
-    made, run = [], Local._halving
-    monkeypatch.setattr(Local, "_halving", lambda self, job, work: made.append(work) or run(self, job, work))
+    made, run = [], LocalRunner._run_within_memory
+    monkeypatch.setattr(
+        LocalRunner, "_run_within_memory", lambda self, job, work: made.append(work) or run(self, job, work)
+    )
     return made
 
 
@@ -127,7 +131,7 @@ def test_a_rerun_computes_nothing_and_a_new_candidate_only_itself(steerable, tmp
     assert steerable.rank(POOL, ROWS, out=tmp_path, **QUICK).result == first.result and not requests
     (new,) = planted.noise(1, seed=7)
     steerable.rank([*POOL, replace(new, name="new")], ROWS, out=tmp_path, force=True, **QUICK)
-    shifts = torch.cat([work["edits"]["terms"][1]["shifts"][1:] for work in requests])
+    shifts = torch.cat([work["edits"]["by_layer"][1]["shifts"][1:] for work in requests])
     assert torch.cosine_similarity(shifts, new.flat[None]).abs().min() > 0.999
 
 
@@ -142,8 +146,8 @@ def test_a_readout_whose_data_changed_replaces_no_result_unasked(steerable, tmp_
     assert rank(1) == first
     with pytest.raises(InputError, match="finished result.*readout"):
         rank(2)
-    assert runs.load(tmp_path) == first
-    assert rank(2, force=True) == runs.load(tmp_path) != first
+    assert load_result(tmp_path) == first
+    assert rank(2, force=True) == load_result(tmp_path) != first
 
 
 def retrained():

@@ -8,20 +8,21 @@ import pytest
 import safetensors.torch
 import torch
 
-from steerguard import Basis, InputError, export, load_task, load_vectors, runs
+from steerguard import Basis, InputError, export, load_task, load_vectors
 from steerguard.formats import side_file
+from steerguard.records import stored
 from tests import planted
 
 STORED = Path(__file__).parent / "stored" / "1"
 
 
-def holds(found, stored):
+def holds(found, kept):
     """Everything stored is found; a later release may add fields."""
-    if isinstance(stored, dict):
-        return all(holds(found[name], value) for name, value in stored.items())
-    if isinstance(stored, list):
-        return len(found) == len(stored) and all(map(holds, found, stored))
-    return found == stored
+    if isinstance(kept, dict):
+        return all(holds(found[name], value) for name, value in kept.items())
+    if isinstance(kept, list):
+        return len(found) == len(kept) and all(map(holds, found, kept))
+    return found == kept
 
 
 @pytest.mark.parametrize("kind", ["rank", "diagnose", "align"])
@@ -32,7 +33,7 @@ def test_a_run_opens_whole_and_gives_its_report(cli, tmp_path, kind):
 
 
 def test_a_run_keeps_its_questions_and_exports_the_vector_that_it_did(tmp_path):
-    questions = runs.load_questions(STORED / "rank", runs.load_ranking(STORED / "rank"))
+    questions = stored.load_questions(STORED / "rank", stored.load_ranking(STORED / "rank"))
     assert questions == load_task(planted.rows(40)), "no question may move to the other share"
     export(STORED / "rank", tmp_path / "again.safetensors")
     for path in (tmp_path / "again.safetensors", STORED / "vector.safetensors", STORED / "vector.gguf"):
@@ -53,7 +54,7 @@ def test_a_basis_opens_whole():
     [
         ("vector.safetensors", load_vectors),
         ("basis.safetensors", Basis.load),
-        ("rank/result.json", runs.load),
+        ("rank/result.json", stored.load_result),
         ("vector.gguf.steerguard.json", lambda path: load_vectors(path.with_name("vector.gguf"))),
     ],
 )

@@ -24,17 +24,17 @@ def demo(
     as_json: o.Json = False,
 ) -> None:
     """Build a pool that makes a small model cheerful, rank it, and export the winner."""
-    from steerguard import runs
     from steerguard.cli.output import command, emit
     from steerguard.exporting import export
     from steerguard.report.terminal import summary
     from steerguard.storage import files
+    from steerguard.storage.run import PAGE, WORK
     from steerguard.tasks.embedded import demo_instruction, demo_rows
 
     task, winner, rows = out / "task.jsonl", out / "winner.safetensors", demo_rows()
     files.check_folder(out)
     for path in (task, winner, out / "pool"):
-        if path.exists() and not force and not (out / runs.WORK).exists():
+        if path.exists() and not force and not (out / WORK).exists():
             raise InputError(f"{path}: already exists; choose another --out, or pass --force to replace it")
     guard = o.open_guard(model, device, dtype)
     methods = ["caa", "instruction", "sae", "random"]
@@ -42,7 +42,7 @@ def demo(
     ranking = guard.rank(pool, rows, out=out, force=force, instruction=demo_instruction())
     files.write(task, "".join(json.dumps(row) + "\n" for row in rows))
     _save_pool(pool, out / "pool", force=True)
-    lines = [f"Report: {out / runs.PAGE}"]
+    lines = [f"Report: {out / PAGE}"]
     if ranking.winner:
         export(out, winner, force=True)
         trial = command("steerguard", "generate", winner, "--model", model, "--prompt", "How was your week?")
@@ -71,6 +71,7 @@ def build(
     device: o.Device = None,
     dtype: o.Dtype = None,
     revision: o.Revision = None,
+    template_arg: o.TemplateArg = None,
     remote: o.Remote = False,
     force: o.Force = False,
     as_json: o.Json = False,
@@ -90,19 +91,20 @@ def build(
                 files.check_free(path, force)
     picked = features if features in (None, "all") else o.whole_numbers("--features", features or "")
     settings = {"variants": variants, "questions": questions, "count": count, "wording": wording, "seed": seed}
-    guard = o.open_guard(model, device, dtype, revision, remote)
+    guard = o.open_guard(model, device, dtype, revision, remote, template_arg)
     pool = guard.build(loaded, blocks, chosen, instruction or (), sae, features=picked, **settings)
     if not pool:
         raise InputError(f"{task}: every direction came out as zero: the model's states don't tell these answers apart")
     _save_pool(pool, out, force)
-    extra = _carried(remote, columns=columns, system=system, wording=wording, revision=revision)
+    extra = _carried(remote, template_arg, columns=columns, system=system, wording=wording, revision=revision)
     follow = command("steerguard", "rank", out, "--model", model, "--task", task, *extra, "--out", Path(f"{out}-run"))
     emit(as_json, *listing(pool), [f"Next: {follow}"])
 
 
-def _carried(remote: bool, **options: str | None) -> list[str]:
+def _carried(remote: bool, template_args: list[str] | None, **options: str | None) -> list[str]:
     """The options that the next command needs as well."""
-    return [word for name, value in options.items() if value for word in (f"--{name}", value)] + ["--remote"] * remote
+    given = [*options.items(), *(("template-arg", pair) for pair in template_args or ())]
+    return [word for name, value in given if value for word in (f"--{name}", value)] + ["--remote"] * remote
 
 
 def _save_pool(pool: list["SteeringVector"], folder: Path, force: bool) -> None:
@@ -132,6 +134,7 @@ def fit(
     device: o.Device = None,
     dtype: o.Dtype = None,
     revision: o.Revision = None,
+    template_arg: o.TemplateArg = None,
     remote: o.Remote = False,
     force: o.Force = False,
     as_json: o.Json = False,
@@ -152,7 +155,7 @@ def fit(
         "temperature": temperature,
         "seed": seed,
     }
-    basis = o.open_guard(model, device, dtype, revision, remote).fit(blocks, tasks, data, **plan)
+    basis = o.open_guard(model, device, dtype, revision, remote, template_arg).fit(blocks, tasks, data, **plan)
     basis.save(out)
     emit(as_json, *basis_listing(basis), [f"Wrote {out}"])
 
@@ -197,16 +200,17 @@ def rank(
     device: o.Device = None,
     dtype: o.Dtype = None,
     revision: o.Revision = None,
+    template_arg: o.TemplateArg = None,
     remote: o.Remote = False,
     force: o.Force = False,
     as_json: o.Json = False,
 ) -> None:
     """Say which vector of a pool to deploy, or that none works. Run it again to resume."""
-    from steerguard import runs
     from steerguard.cli.output import command, emit
-    from steerguard.formats import load_vectors
+    from steerguard.formats import load_bank
     from steerguard.report.terminal import summary
     from steerguard.serving.targets import target_named
+    from steerguard.storage.run import PAGE
     from steerguard.tasks import load_task
 
     loaded, scorer = load_task(task, o.mapping(columns), system), o.readout(readout, words)
@@ -228,8 +232,8 @@ def rank(
         "wording": wording,
         "seed": seed,
     }
-    guard = o.open_guard(model, device, dtype, revision, remote)
-    vectors = load_vectors(pool, guard, layer, split)
+    guard = o.open_guard(model, device, dtype, revision, remote, template_arg)
+    vectors = load_bank(pool, guard, layer, split)
     ranking = guard.rank(vectors, loaded, out=out, force=force, basis=basis, readout=scorer, **settings)
     if ranking.winner:
         engine = target_named(target or "safetensors")
@@ -238,7 +242,13 @@ def rank(
         wider = sorted({guard.shape.depth * part // 6 for part in (2, 3, 4)})
         more = ["--layers", ",".join(map(str, wider)), "--out", Path(f"{out}-wider")]
         more += _carried(
-            remote, columns=columns, system=system, wording=wording, revision=revision, instruction=instruction
+            remote,
+            template_arg,
+            columns=columns,
+            system=system,
+            wording=wording,
+            revision=revision,
+            instruction=instruction,
         )
         follow = command("steerguard", "build", "--model", model, "--task", task, *more)
-    emit(as_json, ranking.result, summary(ranking.result, by_kind), [f"Report: {out / runs.PAGE}", f"Next: {follow}"])
+    emit(as_json, ranking.result, summary(ranking.result, by_kind), [f"Report: {out / PAGE}", f"Next: {follow}"])

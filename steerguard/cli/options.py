@@ -1,8 +1,9 @@
 """The options that several commands share, and their parsing."""
 
+import json
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -46,20 +47,42 @@ Device = Annotated[
 ]
 Dtype = Annotated[str | None, typer.Option(help="float32, bfloat16 or float16. Default: bfloat16 on a GPU.")]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of the model.")]
+TemplateArg = Annotated[
+    list[str] | None,
+    typer.Option(help="NAME=VALUE for the chat template, such as enable_thinking=true. Repeat it for more."),
+]
 Remote = Annotated[bool, typer.Option("--remote", help="Run on NDIF, with no weights here.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace what is already there.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 
 
 def open_guard(
-    model: str, device: str | None = None, dtype: str | None = None, revision: str | None = None, remote: bool = False
+    model: str,
+    device: str | None = None,
+    dtype: str | None = None,
+    revision: str | None = None,
+    remote: bool = False,
+    template_args: list[str] | None = None,
 ) -> "SteerGuard":
     from steerguard.cli.output import Bars
     from steerguard.engine.loading import silence
     from steerguard.guard import SteerGuard
 
     silence()
-    return SteerGuard(model, remote=remote, device=device, dtype=dtype, revision=revision, progress=Bars())
+    arguments = dict(map(_template_arg, template_args or ()))
+    return SteerGuard(
+        model, remote=remote, device=device, dtype=dtype, revision=revision, progress=Bars(), template_args=arguments
+    )
+
+
+def _template_arg(pair: str) -> tuple[str, Any]:
+    """A value that reads as a number or as true or false is one. Any other is text."""
+    name, equals, value = (part.strip() for part in pair.partition("="))
+    if not name.isidentifier() or not equals:
+        raise InputError(f"--template-arg is {pair!r}; write it as NAME=VALUE")
+    if value.lower() in ("true", "false"):
+        return name, value.lower() == "true"
+    return name, json.loads(value) if re.fullmatch(r"-?(0|[1-9]\d{0,17})(\.\d+)?", value) else value
 
 
 def whole_numbers(option: str, text: str) -> list[int]:

@@ -48,12 +48,13 @@ class Bars:
 
     def __call__(self, stage: str, done: int, total: int) -> None:
         now, live = time.monotonic(), self._console.is_terminal
-        if not live and (not done or (done < total or stage == self._finished) and now - self._shown < 30):
+        is_news = done == total and stage != self._finished
+        if not live and not is_news and now - self._shown < 30:
             return
         filled = _WIDTH * done // total
         bar = "#" * filled + "." * (_WIDTH - filled)
-        line = f"{stage:<32} [{bar}] {100 * done // total:3}% {now - self._started:4.0f} s"
+        line = f"{text(stage).plain:<32} [{bar}] {100 * done // total:3}% {now - self._started:4.0f} s"
         # The cursor rests below the bar, so whatever is printed next starts on a fresh line.
-        redraw = "\x1b[F\x1b[K" if live and stage == self._stage else ""
+        redraw = "\x1b[F\x1b[K" if live and stage.partition(":")[0] == self._stage.partition(":")[0] else ""
         print(redraw + line[: self._console.width - 1 if live else None], file=self._console.file, flush=True)
         self._stage, self._shown, self._finished = stage, now, stage if done == total else ""

@@ -49,13 +49,14 @@ def diagnose(
     device: o.Device = None,
     dtype: o.Dtype = None,
     revision: o.Revision = None,
+    template_arg: o.TemplateArg = None,
     remote: o.Remote = False,
     force: o.Force = False,
     as_json: o.Json = False,
 ) -> None:
     """Test whether a decode-shared subspace exists (H1), is causal (H2), and is missed by prefill (H3)."""
     blocks = o.whole_numbers("--layers", layers)
-    guard = o.open_guard(model, device, dtype, revision, remote)
+    guard = o.open_guard(model, device, dtype, revision, remote, template_arg)
     result = guard.diagnose(
         blocks,
         tasks,
@@ -108,16 +109,19 @@ def report(
     as_json: o.Json = False,
 ) -> None:
     """Rebuild a run's page and CSV files from its result.json, with no model."""
-    from steerguard import runs
+    from steerguard.records.stored import load_result
+    from steerguard.report.folder import report_files
+    from steerguard.storage import files
 
-    result, folder = runs.load(run), run.parent if run.is_file() else run
-    runs.write_report(folder, result)
+    result, folder = load_result(run), run.parent if run.is_file() else run
+    for name, text in report_files(result).items():
+        files.write(folder / name, text)
     _show(result, folder, as_json, by_kind)
 
 
 def _show(result: "Result", folder: Path, as_json: bool, by_kind: bool = False) -> None:
-    from steerguard import runs
     from steerguard.cli.output import emit
     from steerguard.report.terminal import summary
+    from steerguard.storage.run import PAGE
 
-    emit(as_json, result, summary(result, by_kind), [f"Report: {folder / runs.PAGE}"])
+    emit(as_json, result, summary(result, by_kind), [f"Report: {folder / PAGE}"])

@@ -69,6 +69,7 @@ def generate(
     device: o.Device = None,
     dtype: o.Dtype = None,
     revision: o.Revision = None,
+    template_arg: o.TemplateArg = None,
     remote: o.Remote = False,
     as_json: o.Json = False,
 ) -> None:
@@ -78,7 +79,7 @@ def generate(
     from steerguard.records.ranking import Reply
     from steerguard.report.terminal import side_by_side
 
-    guard = o.open_guard(model, device, dtype, revision, remote)
+    guard = o.open_guard(model, device, dtype, revision, remote, template_arg)
     steering = o.one_vector(vector, guard.shape, layer) * strength
     prompts = [Prompt(text, (("system", system),) if system else ()) for text in prompt]
     texts = guard.generate([None, steering], prompts, new_tokens, positions, temperature=temperature, seed=seed)

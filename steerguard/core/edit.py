@@ -23,6 +23,12 @@ class Term:
     basis: torch.Tensor | None = None
     alpha: float = 1.0
 
+    @property
+    def vector(self) -> torch.Tensor | None:
+        """Its shift, if all that it does is to add that at every step."""
+        is_constant = self.shift is not None and self.shift.ndim == 1
+        return self.shift if is_constant and self.basis is None else None
+
 
 @dataclass(frozen=True, eq=False)
 class Edit:
@@ -31,7 +37,9 @@ class Edit:
     terms: tuple[Term, ...] = ()
 
     @classmethod
-    def steering(cls, vector: SteeringVector, positions: str | None = None, window: Window | None = None) -> "Edit":
+    def steering(
+        cls, vector: SteeringVector, positions: str | None = None, window: Window | None = None
+    ) -> "Edit":
         """Add `vector`, at its own positions and window unless others are given."""
         steps = vector.steps(positions, window)
         return cls(tuple(Term(layer, steps, shift=vector[layer]) for layer in vector.layers))
@@ -57,12 +65,26 @@ class Edit:
     def first_step(self) -> int:
         return min((term.span[0] for term in self.terms), default=0)
 
+    @property
+    def edits_prompt(self) -> bool:
+        """Whether it reaches prompt tokens before the last, and so can't share them."""
+        return self.first_step < 0
+
+    @property
+    def is_vector(self) -> bool:
+        """Whether it only adds one vector at each of its layers."""
+        layers = {term.layer for term in self.terms if term.vector is not None}
+        return 0 < len(layers) == len(self.terms)
+
     @cached_property
     def digest(self) -> str:
         parts: list[object] = []
         for term in self.terms:
             parts += [term.layer, term.span, float(term.alpha)]
-            parts += [None if tensor is None else tensor.numpy().tobytes() for tensor in (term.shift, term.basis)]
+            parts += [
+                None if tensor is None else tensor.numpy().tobytes()
+                for tensor in (term.shift, term.basis)
+            ]
         return digest(*parts)
 
 

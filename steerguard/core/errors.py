@@ -39,7 +39,9 @@ def parsing(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else first_line(error)
-        raise InputError(f"can't be read as {what}; it may be cut short or damaged ({cause})") from None
+        raise InputError(
+            f"can't be read as {what}; it may be cut short or damaged ({cause})"
+        ) from None
 
 
 def validated(kind: type[Model], values: Any) -> Model:

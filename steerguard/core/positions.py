@@ -30,7 +30,9 @@ def span(positions: str, window: Window | None = None) -> Span:
     if window is not None:
         start, length = window
         if start < 0 or length < 1:
-            raise InputError(f"the window {window} needs a start of 0 or more and a length of 1 or more")
+            raise InputError(
+                f"the window {window} needs a start of 0 or more and a length of 1 or more"
+            )
         first, last = max(first, start) if start else first, min(last, start + length - 1)
         if first > last:
             raise InputError(f"the window {window} holds none of the {positions!r} positions")

@@ -20,11 +20,15 @@ class Shape(BaseModel):
     def check_layers(self, layers: Iterable[int]) -> None:
         for layer in layers:
             if not 0 <= layer < self.depth:
-                raise InputError(f"layer {layer} does not exist: {self.name} has layers 0 to {self.depth - 1}")
+                raise InputError(
+                    f"layer {layer} does not exist: {self.name} has layers 0 to {self.depth - 1}"
+                )
 
     def check_width(self, width: int) -> None:
         if width != self.width:
-            raise InputError(f"its width is {width}, but the hidden size of {self.name} is {self.width}")
+            raise InputError(
+                f"its width is {width}, but the hidden size of {self.name} is {self.width}"
+            )
 
 
 class Stamp(Shape):

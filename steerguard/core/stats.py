@@ -40,7 +40,12 @@ def mean_effect(
     mean = float(w @ x)
     # A stratum of one has no variance of its own, and borrows the whole sample's.
     overall = float(x[w > 0].var(ddof=1)) if n > 1 else 0.0
-    parts = np.array([(w[i] ** 2).sum() * (x[i].var(ddof=1) if len(i) > 1 else overall) for i in members.values()])
+    parts = np.array(
+        [
+            (w[i] ** 2).sum() * (x[i].var(ddof=1) if len(i) > 1 else overall)
+            for i in members.values()
+        ]
+    )
     if not parts.any():
         return Effect(mean=mean, low=mean, high=mean, n=n)
     freedom = np.array([max(len(i) - 1, 1) for i in members.values()])
@@ -53,7 +58,9 @@ def rate(hits: ArrayLike) -> Effect:
     """A share, with Wilson's interval."""
     x = np.asarray(hits, dtype=bool)
     interval = stats.binomtest(int(x.sum()), x.size).proportion_ci(1 - LEVEL, method="wilson")
-    return Effect(mean=float(x.mean()), low=float(interval.low), high=float(interval.high), n=x.size)
+    return Effect(
+        mean=float(x.mean()), low=float(interval.low), high=float(interval.high), n=x.size
+    )
 
 
 def percentile_effect(estimate: float, resamples: ArrayLike, n: int) -> Effect | None:
@@ -63,7 +70,9 @@ def percentile_effect(estimate: float, resamples: ArrayLike, n: int) -> Effect |
     if not np.isfinite(estimate) or not len(draws):
         return None
     low, high = np.quantile(draws, [LEVEL / 2, 1 - LEVEL / 2])
-    return Effect(mean=float(estimate), low=float(min(low, estimate)), high=float(max(high, estimate)), n=n)
+    return Effect(
+        mean=float(estimate), low=float(min(low, estimate)), high=float(max(high, estimate)), n=n
+    )
 
 
 def bootstrap_effect(values: ArrayLike, seed: int = 0) -> Effect:

@@ -2,10 +2,11 @@
 
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from steerguard.core.errors import InputError, blaming
@@ -18,8 +19,8 @@ from steerguard.core.stamp import Shape
 class SteeringVector:
     """`layers` maps a 0-based decoder block to what is added to its output.
 
-    `pool_size` is the size of the pool that the vector won, and `alpha` the repair that it has had. Tensors are kept
-    as they come, so that a row of a memory-mapped file stays on disk; `vector[layer]` gives float32.
+    `pool_size` is the size of the pool that the vector won, and `alpha` the repair that it has had.
+    Tensors are kept as they come, and `vector[layer]` gives float32.
     """
 
     name: str
@@ -36,7 +37,10 @@ class SteeringVector:
     def __post_init__(self) -> None:
         with blaming(self.label):
             span(self.positions, self.window)
-            layers = {operator.index(layer): _checked(layer, values) for layer, values in self.layers.items()}
+            layers = {
+                operator.index(layer): _checked(layer, values)
+                for layer, values in self.layers.items()
+            }
             if not layers:
                 raise InputError("it has no layer")
             if len({len(values) for values in layers.values()}) > 1:
@@ -80,7 +84,7 @@ class SteeringVector:
 
     @property
     def digest(self) -> str:
-        return digest(list(self.layers), self.flat.numpy().tobytes())
+        return digest_of(self.layers, self.flat.numpy())
 
     def steps(self, positions: str | None = None, window: Window | None = None) -> Span:
         """The steps that it edits. Its own window goes with its own positions."""
@@ -88,13 +92,18 @@ class SteeringVector:
 
     def unit(self) -> "SteeringVector":
         norm = self.norm
-        return replace(self, layers={layer: (v.double() / norm).float() for layer, v in self.layers.items()})
+        return replace(
+            self, layers={layer: (v.double() / norm).float() for layer, v in self.layers.items()}
+        )
 
     def split(self) -> list["SteeringVector"]:
         """One vector per layer."""
         if len(self.layers) == 1:
             return [self]
-        return [replace(self, name=f"{self.name}@{layer}", layers={layer: v}) for layer, v in self.layers.items()]
+        return [
+            replace(self, name=f"{self.name}@{layer}", layers={layer: v})
+            for layer, v in self.layers.items()
+        ]
 
     def random_like(self, name: str, seed: int) -> "SteeringVector":
         """Gaussian directions with this vector's layers and norms."""
@@ -115,12 +124,19 @@ class SteeringVector:
             raise InputError(f"{self.label}: it is all zeros, so it has no direction")
 
 
+def digest_of(layers: Iterable[int], values: np.ndarray) -> str:
+    """Of a vector's float32 values, a layer after another."""
+    return digest(list(layers), values.tobytes())
+
+
 def _checked(layer: int, values: Any) -> torch.Tensor:
     tensor = torch.as_tensor(values).detach().cpu()
     if layer < 0:
         raise InputError(f"layer {layer} does not exist: layers count from 0")
     if tensor.ndim != 1 or not len(tensor):
-        raise InputError(f"layer {layer} has shape {list(tensor.shape)}, and must have one dimension")
+        raise InputError(
+            f"layer {layer} has shape {list(tensor.shape)}, and must have one dimension"
+        )
     if not tensor.float().isfinite().all():
         raise InputError(f"layer {layer} holds NaN or infinite values")
     return tensor

@@ -91,26 +91,26 @@ def align(session: Session, heads: Directions, subspace: Subspace, layer: int, s
     maps, summary = [], []
     overall: list[dict[str, Cell]] = []
     closest: list[dict[str, Cell]] = []
-    session.stage = "Comparing heads"
-    for done, side in enumerate(SIDES, 1):
-        values = between(heads.tops[side])
-        thousandths = (values[0] * 1000).round().int().tolist()
-        maps.append(HeadMap(name=side, heads=names, chance=float(chance[0]), values=thousandths))
-        overall += [
-            {"side": side, "pairs": kind, **_columns(values[:, own].mean(1))}
-            for kind, own in kinds.items()
-            if own.any()
-        ]
-        # Heads of one group read through the same weights, so their alignment is no finding.
-        apart = others & ~siblings if (others & ~siblings).any() else others
-        for flat in (values[0] * apart).flatten().topk(min(_PAIRS, int(apart.sum()))).indices.tolist():
-            a, b = divmod(flat, len(names))
-            closest.append({"side": side, "head": names[a], "against": names[b], **_columns(values[:, a, b])})
-        summary.append(
-            f"{side}: heads align at {float(values[0][apart].mean()):.3f} on average and at most "
-            f"{float(values[0][apart].max()):.3f}, against {float(chance[0]):.3f} by chance."
-        )
-        session.report(done, len(SIDES))
+    with session.stage("Comparing heads"):
+        for done, side in enumerate(SIDES, 1):
+            values = between(heads.tops[side])
+            thousandths = (values[0] * 1000).round().int().tolist()
+            maps.append(HeadMap(name=side, heads=names, chance=float(chance[0]), values=thousandths))
+            overall += [
+                {"side": side, "pairs": kind, **_columns(values[:, own].mean(1))}
+                for kind, own in kinds.items()
+                if own.any()
+            ]
+            # Heads of one group read through the same weights, so their alignment is no finding.
+            apart = others & ~siblings if (others & ~siblings).any() else others
+            for flat in (values[0] * apart).flatten().topk(min(_PAIRS, int(apart.sum()))).indices.tolist():
+                a, b = divmod(flat, len(names))
+                closest.append({"side": side, "head": names[a], "against": names[b], **_columns(values[:, a, b])})
+            summary.append(
+                f"{side}: heads align at {float(values[0][apart].mean()):.3f} on average and at most "
+                f"{float(values[0][apart].max()):.3f}, against {float(chance[0]):.3f} by chance."
+            )
+            session.report(done, len(SIDES))
     overall.append({"side": "any", "pairs": "chance", **_columns(chance)})
     within: list[dict[str, Cell]] = [
         {"matrix": a, "against": b, **_columns(measures(heads.tops[a].mT @ heads.tops[b]).mean(1))}

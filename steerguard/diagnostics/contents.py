@@ -66,11 +66,11 @@ def contents(site: Site) -> list[Table]:
     others = non_shared(site.spectrum, site.subspace)
     parts = {"Q_out": out, "Q_core": core}
 
-    session.stage = "Ablating Q_out and Q_core"
     bases = {"Q": q, **parts}
-    outcome = sit(
-        session, study.papers, {n: Edit.ablation(site.layer, b) for n, b in bases.items()}, study.settings.seed
-    )
+    with session.stage("Ablating Q_out and Q_core"):
+        outcome = sit(
+            session, study.papers, {n: Edit.ablation(site.layer, b) for n, b in bases.items()}, study.settings.seed
+        )
     ablations: list[dict[str, Cell]] = [
         {"removed": name, "rank": basis.shape[1], "energy share": site.energy_share(basis), **outcome.costs(name)}
         for name, basis in bases.items()

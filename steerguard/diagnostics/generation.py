@@ -49,7 +49,8 @@ def write(study: Study, arms: Mapping[str, Edit | Sequence[Edit]], forced: bool 
             )
     replies: dict[tuple[str, int], Tokens] = {}
     for tokens, own in lines.items():
-        replies.update(zip(own, session.generate(list(own.values()), tokens), strict=True))
+        with session.stage("Generating under ablation"):
+            replies.update(zip(own, session.generate(list(own.values()), tokens), strict=True))
 
     def judged(arm: str, at: int) -> Written:
         name, item = asked[at]
@@ -74,7 +75,6 @@ def summary(study: Study, own: Sequence[Written], baseline: Sequence[Written]) -
 def generations(site: Site) -> list[Table]:
     study, core, q = site.study, core_arms(site), site.subspace.basis
     arms = {BASE: BASELINE, SHARED: core[SHARED], ALPHA_MATCH: core[ALPHA_MATCH]}
-    study.session.stage = "Generating under ablation"
     free = write(
         study, {**arms, f"shared, first {_STAGED} steps": Edit.ablation(site.layer, q, steps=(0, _STAGED - 1))}
     )

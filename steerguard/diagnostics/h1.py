@@ -41,12 +41,12 @@ def tests(site: Site, settings: list[Setting], draws: int) -> list[Sharedness]:
         null = next(scrambled(site.moments, 1, seed_from(seed, "scramble", draw)))
         return [null.size(*rule(null, setting)) for setting in settings]
 
-    session.stage = f"Scrambling layer {site.layer}"
     states, nulls = digest([(line.prompt, line.group) for line in site.study.lines]), []
-    for draw in range(draws):
-        key = ("scramble", states, site.layer, settings, seed, draw)
-        nulls.append(session.remembered(key, functools.partial(sizes, draw)))
-        session.report(draw + 1, draws)
+    with session.stage(f"Scrambling layer {site.layer}"):
+        for draw in range(draws):
+            key = ("scramble", states, site.layer, settings, seed, draw)
+            nulls.append(session.remembered(key, functools.partial(sizes, draw)))
+            session.report(draw + 1, draws)
     observed = (site.spectrum.subspace(*rule(site.spectrum, setting)) for setting in settings)
     return [against_nulls(own, [null[at] for null in nulls], seed_from(seed)) for at, own in enumerate(observed)]
 

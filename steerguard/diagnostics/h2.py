@@ -41,8 +41,8 @@ def causality(site: Site) -> tuple[Hypothesis, list[Table]]:
     plain.update({f"random {draw + 1}": site.random(size, draw) for draw in range(_RANDOM_DRAWS)})
     arms = {**core_arms(site), **{name: Edit.ablation(site.layer, basis) for name, basis in plain.items()}}
     arms["shared, mean kept"] = Edit.ablation(site.layer, q, keep=site.mean)
-    study.session.stage = f"Ablating layer {site.layer}"
-    outcome = sit(study.session, study.papers, arms, study.settings.seed)
+    with study.session.stage(f"Ablating layer {site.layer}"):
+        outcome = sit(study.session, study.papers, arms, study.settings.seed)
 
     rows: list[dict[str, Cell]] = []
     for name, edit in arms.items():
@@ -116,8 +116,8 @@ def sweep(site: Site) -> Table:
     for alpha in _ALPHAS:
         arms[f"{alpha}"] = Edit.ablation(site.layer, site.subspace.basis, alpha)
         arms[f"control {alpha}"] = matched_controls(site.spectrum, site.subspace, alpha)[ALPHA_MATCH].edit(site.layer)
-    study.session.stage = "Sweeping alpha"
-    outcome = sit(study.session, study.papers, arms, study.settings.seed)
+    with study.session.stage("Sweeping alpha"):
+        outcome = sit(study.session, study.papers, arms, study.settings.seed)
     rows: list[dict[str, Cell]] = []
     for alpha in _ALPHAS:
         flips = [outcome.flipped(f"{alpha}", task)[outcome.flipped("1.0", task)] for task in outcome.pooled]
@@ -152,8 +152,8 @@ def leave_one_out(site: Site) -> Table:
     arms.update(
         {name: {task: controls[task][name].edit(site.layer) for task in fits} for name in (ALPHA_MATCH, K_MATCH)}
     )
-    study.session.stage = "Leaving tasks out"
-    outcome = sit(study.session, study.papers, arms, study.settings.seed)
+    with study.session.stage("Leaving tasks out"):
+        outcome = sit(study.session, study.papers, arms, study.settings.seed)
     groups = {**{task: [task] for task in fits}, "pooled": outcome.pooled}
     rows: list[dict[str, Cell]] = [
         {
@@ -169,17 +169,19 @@ def leave_one_out(site: Site) -> Table:
 
 def readouts(site: Site) -> Table:
     study, arms = site.study, core_arms(site)
-    study.session.stage = "Other readouts"
     rows: list[dict[str, Cell]] = []
-    for wording, label in (("letter", "label"), ("option", "Option X"), ("listed", "option text")):
-        papers = {
-            name: study.paper(name, task.worded(wording))
-            for name, task in study.given.items()
-            if wording in task.wordings
-        }
-        if papers := {name: paper for name, paper in papers.items() if name in study.papers and len(paper.sample) > 1}:
-            outcome = sit(study.session, papers, arms, study.settings.seed)
-            known = {"readout": label, "tasks above chance": f"{len(outcome.usable)} of {len(papers)}"}
-            costs = {f"{arm} cost": outcome.cost(arm, outcome.pooled) for arm in arms}
-            rows.append({**known, "accuracy": outcome.accuracy(BASE, outcome.pooled), **costs})
+    with study.session.stage("Other readouts"):
+        for wording, label in (("letter", "label"), ("option", "Option X"), ("listed", "option text")):
+            papers = {
+                name: study.paper(name, task.worded(wording))
+                for name, task in study.given.items()
+                if wording in task.wordings
+            }
+            if papers := {
+                name: paper for name, paper in papers.items() if name in study.papers and len(paper.sample) > 1
+            }:
+                outcome = sit(study.session, papers, arms, study.settings.seed)
+                known = {"readout": label, "tasks above chance": f"{len(outcome.usable)} of {len(papers)}"}
+                costs = {f"{arm} cost": outcome.cost(arm, outcome.pooled) for arm in arms}
+                rows.append({**known, "accuracy": outcome.accuracy(BASE, outcome.pooled), **costs})
     return Table(key="h2-readouts", title="Multiple choice, read in three ways", rows=rows)

@@ -69,7 +69,6 @@ def variations(site: Site) -> list[Table]:
     rows = [{"run": name, **row} for name, bases in runs.items() if bases for row in _grid(site, bases, ("decode",))[1]]
     tables = [Table(key="h3-variations", title="The same comparison, under other conditions", rows=rows)]
     if bases := _at_one_rank(site, site.subspace):
-        study.session.stage = "Generating under each basis"
         written = generation.write(
             study, {BASE: BASELINE, **{n: Edit.ablation(site.layer, b) for n, b in bases.items()}}
         )
@@ -101,10 +100,9 @@ def _grid(
 ) -> tuple[Outcome, list[dict[str, Cell]]]:
     study = site.study
     arms = {f"{n} at {at}": Edit.ablation(site.layer, b, steps=SPANS[at]) for at in edits for n, b in bases.items()}
-    study.session.stage = "Comparing the bases"
-    outcome = sit(
-        study.session, {name: paper.prefixed() for name, paper in study.papers.items()}, arms, study.settings.seed
-    )
+    papers = {name: paper.prefixed() for name, paper in study.papers.items()}
+    with study.session.stage("Comparing the bases"):
+        outcome = sit(study.session, papers, arms, study.settings.seed)
     rows: list[dict[str, Cell]] = [
         {
             "basis": name,

@@ -26,7 +26,6 @@ def patched(site: Site, rows: torch.Tensor) -> Edit:
 
 def patchback(site: Site) -> list[Table]:
     study, session, q = site.study, site.study.session, site.subspace.basis
-    session.stage = "Patching back"
     outcome = sit(session, study.papers, {SHARED: Edit.ablation(site.layer, q)}, study.settings.seed)
     rows = {task: study.papers[task].rows(session) for task in study.papers}
     broken = [(task, int(at)) for task in outcome.pooled for at in np.flatnonzero(outcome.flipped(SHARED, task))]

@@ -99,7 +99,8 @@ def _at(site: Site) -> LayerResult:
     if "generation" in parts:
         result.tables += generation.generations(site)
     if "patchback" in parts:
-        result.tables += patchback.patchback(site)
+        with site.study.session.stage("Patching back"):
+            result.tables += patchback.patchback(site)
     if "contents" in parts:
         result.tables += contents.contents(site)
     if "h3" in parts:

@@ -42,26 +42,26 @@ def repairs(study: Study, vector: SteeringVector, task: Task) -> Table:
     task = settle_wording(session, task)
     exam = Exam(Split.of(task, study.settings.seed).confirm.head(study.settings.questions), CONFIRM, crossed=True)
     doser = Doser(session, list(vector.layers), vector.positions, vector.window)
-    session.stage = "Sweeping the repair"
-    changes = Scorer(session, task, None, RankSettings()).changes(list(map(doser.edit, variants.values())), exam)
-    rows: list[dict[str, Cell]] = []
-    for ((name, alpha), own), change, kl in zip(
-        variants.items(), changes, doser.damage(list(variants.values())), strict=True
-    ):
-        profile = exam.profile(change)
-        rows.append(
-            {
-                "removed": name,
-                "alpha": alpha,
-                "norm": own.norm,
-                "damage": float(kl),
-                "effect": profile.effect,
-                "gain": exam.effect(change - changes[0]),
-                "spread": profile.spread,
-                "worst": profile.worst,
-                "wrong way": profile.wrong_way,
-                **{f"template {template!r}": effect.mean for template, effect in exam.by_template(change).items()},
-            }
-        )
+    with session.stage("Sweeping the repair"):
+        changes = Scorer(session, task, None, RankSettings()).changes(list(map(doser.edit, variants.values())), exam)
+        rows: list[dict[str, Cell]] = []
+        for ((name, alpha), own), change, kl in zip(
+            variants.items(), changes, doser.damage(list(variants.values())), strict=True
+        ):
+            profile = exam.profile(change)
+            rows.append(
+                {
+                    "removed": name,
+                    "alpha": alpha,
+                    "norm": own.norm,
+                    "damage": float(kl),
+                    "effect": profile.effect,
+                    "gain": exam.effect(change - changes[0]),
+                    "spread": profile.spread,
+                    "worst": profile.worst,
+                    "wrong way": profile.wrong_way,
+                    **{f"template {template!r}": effect.mean for template, effect in exam.by_template(change).items()},
+                }
+            )
     note = f"{vector.name} on held-out questions of {task.name}, in nats of margin. Nothing is dosed afresh."
     return Table(key="repair", title="Repair of one vector", note=note, rows=rows)

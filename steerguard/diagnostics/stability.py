@@ -30,9 +30,9 @@ def by_temperature(site: Site) -> Table:
     rows: list[dict[str, Cell]] = []
     for temperature in _TEMPERATURES:
         if temperature not in study.sampled:
-            study.session.stage = f"Sampling at {temperature}"
             plan = replace(study.plan, temperature=temperature)
-            study.sampled[temperature] = decode_moments(study.session, study.lines, plan, study.settings.layers)
+            with study.session.stage(f"Sampling at {temperature}"):
+                study.sampled[temperature] = decode_moments(study.session, study.lines, plan, study.settings.layers)
         basis = study.basis_of(study.sampled[temperature][site.layer])
         rows.append(
             {

@@ -55,21 +55,23 @@ class Study:
     @cached_property
     def halves(self) -> dict[int, list[dict[str, Moments]]]:
         """Decode moments by layer, for two halves of each task's prompts."""
-        self.session.stage = "Decoding"
         lines = [line._replace(group=f"{index % 2}{line.group}") for index, line in enumerate(self.lines)]
-        found = decode_moments(self.session, lines, self.plan, self.layers)
+        with self.session.stage("Decoding"):
+            found = decode_moments(self.session, lines, self.plan, self.layers)
         return {n: [{name: own[f"{half}{name}"] for name in self.tasks} for half in (0, 1)] for n, own in found.items()}
 
     @cached_property
     def prefill(self) -> dict[int, dict[str, Moments]]:
         """Moments of the last prompt token's state, by layer."""
-        self.session.stage = "Reading prompts"
         prompts = {
             name: [prompt_of(self.session, task, item, 1) for item in one_per_question(task.items)[:PREFILL_PROMPTS]]
             for name, task in self.tasks.items()
         }
         rows = [Row(prompt, ((),)) for own in prompts.values() for prompt in own]
-        states = torch.cat(self.session.record(rows, self.layers), dim=1).split(list(map(len, prompts.values())), dim=1)
+        with self.session.stage("Reading prompts"):
+            states = torch.cat(self.session.record(rows, self.layers), dim=1).split(
+                list(map(len, prompts.values())), dim=1
+            )
         return {
             layer: {name: Moments.of(own[at]) for name, own in zip(prompts, states, strict=True)}
             for at, layer in enumerate(self.layers)
@@ -78,8 +80,8 @@ class Study:
     @cached_property
     def traces(self) -> list[tuple[Tokens, torch.Tensor]]:
         """The fit's replies with their states, for the experiments that need more than moments."""
-        self.session.stage = "Keeping decode states"
-        return self.session.trace(self.lines, self.plan.tokens + 1, sorted(self.settings.layers))
+        with self.session.stage("Keeping decode states"):
+            return self.session.trace(self.lines, self.plan.tokens + 1, sorted(self.settings.layers))
 
     def fitted(self, tasks: Mapping[str, Moments]) -> Subspace | None:
         """The same estimator on other states; None where they don't vary."""

@@ -5,51 +5,77 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from steerguard.core import limits
-from steerguard.core.errors import InputError, first_line
-from steerguard.core.hashing import digest
-from steerguard.core.prompt import Prompt
+from steerguard.core.errors import InputError
+from steerguard.core.prompt import Prompt, TemplateArgs
+from steerguard.engine.chat import ChatTemplate
 
 Tokens = tuple[int, ...]
+# In characters. Text that couldn't fit even so is refused without being tokenised.
+LONGEST_TOKEN = 64
 
 
 class Row(NamedTuple):
     prompt: Tokens
     answers: tuple[Tokens, ...]
 
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + max(map(len, self.answers))
+
 
 class Codec:
     """Tokenises for one model. With `chat` None, the chat template is used where there is one."""
 
-    def __init__(self, tokenizer: Any, context: int | None, stops: Sequence[int]) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        context: int | None,
+        stops: Sequence[int],
+        template_args: TemplateArgs | None = None,
+    ) -> None:
         self._tokenizer = tokenizer
         self._stops = set(stops)
         self.context = min(context or limits.PROMPT_TOKENS, limits.PROMPT_TOKENS)
+        self.template_args = dict(template_args or {})
         self.has_chat = bool(tokenizer.chat_template)
-        self._bos = tokenizer.bos_token_id if tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id] else None
+        if self.template_args and not self.has_chat:
+            raise InputError("template arguments are given, but this model has no chat template")
+        self._chat = ChatTemplate(tokenizer, self.template_args)
+        adds_bos = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
+        self._bos = tokenizer.bos_token_id if adds_bos else None
 
     @property
     def template(self) -> str:
         """A name for the way in which prompts are laid out."""
-        return f"chat:{digest(self._tokenizer.chat_template)[:12]}" if self.has_chat else "plain"
+        return self._chat.name if self.has_chat else "plain"
 
     def prompt(self, prompt: Prompt, room: int = 0, chat: bool | None = None) -> Tokens:
         """The prompt's tokens, with `room` left in the context for a reply."""
-        chat = self.has_chat if chat is None else chat
-        tokens = self._encode(self._render(prompt, chat), chat)
+        chat = self._uses_chat(chat)
+        if not chat:
+            text = _plain_text(prompt)
+        elif prompt.prefix:
+            text = self._chat.before_answer(prompt.turns) + prompt.prefix
+        else:
+            text = self._chat.before_reply(prompt.turns)
+        tokens = self._encode(text, chat)
         self._check(len(tokens), room)
         return tokens
 
     def row(self, prompt: Prompt, answers: Sequence[str], chat: bool | None = None) -> Row:
         """Tokenise prompt and answer together, and split where they part.
 
-        After a chat template an answer loses its leading space. With `chat` False the two are joined as given; with
-        None and no template, a space is put between them.
+        After a chat template an answer loses its leading space. With `chat` False the two are
+        joined as given; with None and no template, a space is put between them.
         """
-        spaced, chat = chat is None, self.has_chat if chat is None else chat
-        text = self._render(prompt, chat)
+        adds_space = chat is None
+        chat = self._uses_chat(chat)
+        text = _plain_text(prompt)
+        if chat:
+            text = self._chat.before_answer(prompt.turns) + prompt.prefix
         if chat and not prompt.prefix:
             answers = [answer.lstrip(" ") for answer in answers]
-        elif spaced and not text[-1:].isspace():
+        elif adds_space and not text[-1:].isspace():
             answers = [answer if answer[:1].isspace() else f" {answer}" for answer in answers]
         whole = [self._encode(text + answer, chat) for answer in answers]
         # One split for all the answers, so that they are scored from the same context.
@@ -72,24 +98,21 @@ class Codec:
         return reply[:-1] if self.ended(reply) else reply
 
     def vocabulary(self) -> list[str]:
-        return list(self._tokenizer.batch_decode([[token] for token in range(len(self._tokenizer))]))
+        return list(
+            self._tokenizer.batch_decode([[token] for token in range(len(self._tokenizer))])
+        )
 
-    def _render(self, prompt: Prompt, chat: bool) -> str:
-        turns = [*prompt.context, ("user", prompt.text)]
-        if not chat:
-            return "\n\n".join(content for _, content in turns) + (f"\n{prompt.prefix}" if prompt.prefix else "")
-        if not self.has_chat:
+    def _uses_chat(self, chat: bool | None) -> bool:
+        if chat and not self.has_chat:
             raise InputError("chat=True, but this model has no chat template")
-        messages = [{"role": role, "content": content} for role, content in turns]
-        try:
-            text = self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-        except Exception as error:  # templates raise what they like, for a role or an order that they don't take
-            raise InputError(f"the model's chat template refuses these messages ({first_line(error)})") from None
-        return str(text) + prompt.prefix
+        return self.has_chat if chat is None else chat
 
     def _encode(self, text: str, chat: bool) -> Tokens:
-        if len(text) > 64 * self.context:
-            raise InputError(f"the prompt's {len(text):,} characters are longer than the context of {self.context:,}")
+        if len(text) > LONGEST_TOKEN * self.context:
+            raise InputError(
+                f"the prompt's {len(text):,} characters are longer than the context of "
+                f"{self.context:,}"
+            )
         tokens = tuple(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
         if chat or self._bos is None or tokens[:1] == (self._bos,):
             return tokens
@@ -100,6 +123,11 @@ class Codec:
             raise InputError("the prompt is empty")
         if prompt + reply > self.context:
             raise InputError(
-                f"the prompt's {prompt:,} tokens and {reply:,} for the reply are longer than the context of "
-                f"{self.context:,} tokens; nothing is truncated, so shorten it"
+                f"the prompt's {prompt:,} tokens and {reply:,} for the reply are longer than the "
+                f"context of {self.context:,} tokens; nothing is truncated, so shorten it"
             )
+
+
+def _plain_text(prompt: Prompt) -> str:
+    text = "\n\n".join(content for _, content in prompt.turns)
+    return f"{text}\n{prompt.prefix}" if prompt.prefix else text

@@ -36,15 +36,26 @@ def attention_heads(model: Any, layer: int) -> Heads | None:
     read = _norm(before, width) if before else torch.eye(width)
     if all(_child(attention, f"{name}_proj") for name in "qkv"):
         q, k, v = (_linear(getattr(attention, f"{name}_proj"), width) for name in "qkv")
-    elif fused := _child(attention, "c_attn", "qkv_proj", "Wqkv"):  # all queries, then all keys, then all values
-        rows, queries = _linear(fused, width), count * (getattr(config, "head_dim", None) or width // count)
+    elif fused := _child(
+        attention, "c_attn", "qkv_proj", "Wqkv"
+    ):  # all queries, then all keys, then all values
+        rows, queries = (
+            _linear(fused, width),
+            count * (getattr(config, "head_dim", None) or width // count),
+        )
         q, k, v = rows.split([queries, *[(len(rows) - queries) // 2] * 2])
-    elif fused := _child(attention, "query_key_value"):  # group by group: its queries, its key, its value
+    elif fused := _child(
+        attention, "query_key_value"
+    ):  # group by group: its queries, its key, its value
         rows = _linear(fused, width).reshape(-1, width // count, width)
         groups = rows.unflatten(0, ((len(rows) - count) // 2, -1))
-        q, k, v = (part.reshape(-1, width) for part in (groups[:, :-2], groups[:, -2], groups[:, -1]))
+        q, k, v = (
+            part.reshape(-1, width) for part in (groups[:, :-2], groups[:, -2], groups[:, -1])
+        )
     else:
-        raise InputError(f"align doesn't know how {type(attention).__name__} lays out its Q, K and V")
+        raise InputError(
+            f"align doesn't know how {type(attention).__name__} lays out its Q, K and V"
+        )
     size = getattr(attention, "head_dim", None) or len(q) // count
     output = _child(attention, "o_proj", "out_proj", "c_proj", "dense")
     if output is None or len(q) != count * size:
@@ -54,14 +65,19 @@ def attention_heads(model: Any, layer: int) -> Heads | None:
     after = _child(block, "post_attention_layernorm")
     if after and (before is None or _child(block, "pre_feedforward_layernorm")):
         o = _norm(after, width) @ o
-    q, k = _gained(q, _child(attention, "q_norm"), size), _gained(k, _child(attention, "k_norm"), size)
+    q, k = (
+        _gained(q, _child(attention, "q_norm"), size),
+        _gained(k, _child(attention, "k_norm"), size),
+    )
     q, k, v = ((rows @ read).reshape(-1, size, width) for rows in (q, k, v))
     group = [head * len(k) // count for head in range(count)]
     return Heads(q, k[group], v[group], o.T.reshape(count, size, width), group)
 
 
 def _child(module: Any, *names: str) -> Any:
-    return next((module._modules[name] for name in names if module._modules.get(name) is not None), None)
+    return next(
+        (module._modules[name] for name in names if module._modules.get(name) is not None), None
+    )
 
 
 def _linear(module: Any, width: int) -> torch.Tensor:

@@ -1,21 +1,15 @@
 """The default bases that a guard has fitted, kept in memory and in the user's cache folder."""
 
 import contextlib
-import os
 import threading
 from collections.abc import Sequence
-from pathlib import Path
 
 from steerguard.core.errors import InputError
 from steerguard.core.hashing import digest
 from steerguard.engine.session import Session
 from steerguard.extraction.basis import FitPlan, fit_basis
+from steerguard.storage.run import cache_folder
 from steerguard.subspace import Basis, Subspace
-
-
-def cache_folder() -> Path:
-    general = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("STEERGUARD_CACHE") or general / "steerguard")
 
 
 class Bases:

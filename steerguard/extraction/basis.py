@@ -10,6 +10,7 @@ from steerguard.core.errors import InputError
 from steerguard.core.hashing import digest
 from steerguard.engine.session import Line, Session
 from steerguard.extraction.questions import prompt_of
+from steerguard.storage.run import Run
 from steerguard.subspace import Basis, Moments, fit_subspace
 from steerguard.subspace.basis import FitSettings
 from steerguard.tasks import Item, Task
@@ -84,9 +85,14 @@ def fit_basis(session: Session, layers: Sequence[int], plan: FitPlan) -> Basis:
     session.shape.check_layers(layers)
     lines, layers = plan.lines(session), sorted(set(layers))
     together = max(_MOMENT_BYTES // (8 * session.shape.width**2 * len(plan.tasks)), 1)
-    session.stage = "Fitting the shared basis"
+    settings = plan.settings(session)
     subspaces = {}
-    for at in range(0, len(layers), together):
-        for layer, tasks in decode_moments(session, lines, plan, layers[at : at + together]).items():
-            subspaces[layer] = fit_subspace(tasks, plan.rho, plan.tau, plan.m)
-    return Basis(session.stamp, plan.settings(session), subspaces)
+    with (
+        Run.in_cache("fit", session.key, settings.model_dump(), layers) as run,
+        session.stage("Fitting the shared basis"),
+    ):
+        for at in range(0, len(layers), together):
+            moments = decode_moments(session.saving_to(run.store), lines, plan, layers[at : at + together])
+            for layer, tasks in moments.items():
+                subspaces[layer] = fit_subspace(tasks, plan.rho, plan.tau, plan.m)
+    return Basis(session.stamp, settings, subspaces)

@@ -17,6 +17,7 @@ from steerguard.extraction.instruction import instruction_vectors
 from steerguard.extraction.questions import check_lengths, check_rivals, prompt_of, settle_wording
 from steerguard.formats.sae import SAE
 from steerguard.records.base import Settings
+from steerguard.storage.run import Run
 from steerguard.tasks import Task
 from steerguard.tasks.labels import Sample
 from steerguard.tasks.task import FEWEST_PER_SHARE
@@ -43,13 +44,21 @@ def build_pool(session: Session, task: Task, settings: BuildSettings, sae: SAE |
     task = replace(task, items=tuple(task.share(confirm=False)))
     implied = ["caa"] * (task.form != "prompts") + ["instruction"] * bool(settings.instructions)
     methods = settings.methods or ((["sae"] if sae else implied) or ["caa"])
-    layers = sorted(set(settings.layers))
-    session.shape.check_layers(layers)
+    session.shape.check_layers(settings.layers)
     _check(methods, settings, sae)
     by_task = "sae" in methods and settings.features is None
     if contrast := "caa" in methods or by_task:
         check_rivals(task)
     check_lengths(session, task, task.items, [BARE], features.TOKENS + 1)
+    with Run.in_cache("build", session.key, task.digest, settings.spelled) as run:
+        return _built(session.saving_to(run.store), task, settings, sae, methods, contrast)
+
+
+def _built(
+    session: Session, task: Task, settings: BuildSettings, sae: SAE | None, methods: Sequence[str], contrast: bool
+) -> list[SteeringVector]:
+    """With `contrast`, the states of the answers are read."""
+    layers = sorted(set(settings.layers))
     task = settle_wording(session, task, settings.wording)
     sample = Sample.of(task.items if contrast else [replace(item, answers=()) for item in task.items], settings.seed)
     if (distinct := len({item.key for item in sample.items})) < FEWEST_PER_SHARE:

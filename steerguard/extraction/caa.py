@@ -16,10 +16,12 @@ from steerguard.tasks.labels import Sample
 
 def answer_states(session: Session, task: Task, sample: Sample, layers: Sequence[int]) -> list[torch.Tensor]:
     """For each question, [answer, layer, 2, d]: the state at the answer's last token, and its mean over the answer."""
-    session.stage = "Reading the answers"
     rows = [row_of(session, task, item) for item in sample.items]
     singles = [Row(row.prompt, (answer,)) for row in rows for answer in row.answers]
-    return list(torch.stack(session.record(singles, layers, summary=True)).split([len(row.answers) for row in rows]))
+    with session.stage("Reading the answers"):
+        return list(
+            torch.stack(session.record(singles, layers, summary=True)).split([len(row.answers) for row in rows])
+        )
 
 
 def caa_vectors(

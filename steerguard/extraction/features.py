@@ -18,8 +18,8 @@ _ACTIVE, _STEPS, _BATCH = 16, 300, 256
 
 def decode_states(session: Session, prompts: Sequence[tuple[int, ...]], layers: Sequence[int]) -> torch.Tensor:
     """The states of generated tokens, [layer, n, d], reply after reply."""
-    session.stage = "Gathering states for the SAE"
-    traces = session.trace([Line(BASELINE, prompt) for prompt in prompts], TOKENS + 1, layers)
+    with session.stage("Gathering states for the SAE"):
+        traces = session.trace([Line(BASELINE, prompt) for prompt in prompts], TOKENS + 1, layers)
     return torch.cat([states[:, 1:] for _, states in traces], dim=1)
 
 

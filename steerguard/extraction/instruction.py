@@ -38,18 +38,18 @@ def instruction_vectors(
     variants: int,
 ) -> list[SteeringVector]:
     """Per layer: read at the last prompt token, read over the first generated ones, and `variants` single phrasings."""
-    session.stage = "Reading the instruction"
     wordings = [(text, phrasing) for phrasing in range(len(_PHRASINGS)) for text in instructions]
     plain = [prompt_of(session, task, item, _GENERATED + 1) for item in items]
     told = [
         [prompt_of(session, task, replace(i, prompt=instructed(i.prompt, *wording)), _GENERATED + 1) for i in items]
         for wording in wordings
     ]
-    last = session.record([Row(prompt, ((),)) for own in [plain, *told] for prompt in own], layers, summary=True)
-    means = torch.stack(last)[:, :, 0].unflatten(0, (-1, len(items))).mean(1)
-    lines = [Line(BASELINE, prompt, group="plain") for prompt in plain]
-    lines += [Line(BASELINE, told[index % len(told)][index], group="told") for index in range(len(items))]
-    moments = session.moments(lines, _GENERATED, layers)
+    with session.stage("Reading the instruction"):
+        last = session.record([Row(prompt, ((),)) for own in [plain, *told] for prompt in own], layers, summary=True)
+        means = torch.stack(last)[:, :, 0].unflatten(0, (-1, len(items))).mean(1)
+        lines = [Line(BASELINE, prompt, group="plain") for prompt in plain]
+        lines += [Line(BASELINE, told[index % len(told)][index], group="told") for index in range(len(items))]
+        moments = session.moments(lines, _GENERATED, layers)
     recipes = {"": (means[1:].mean(0) - means[0], f"at the last prompt token, over {len(wordings)} phrasings")}
     if all(own.count for own in moments.values()):
         generated = torch.stack([moments["told", n].mean - moments["plain", n].mean for n in layers]).float()

@@ -60,12 +60,12 @@ def settle_wording(session: Session, task: Task, wording: str | None = None) -> 
         return task.worded(wording)
     if not task.wordings or (task.wording is not None and wording is None):
         return task
-    session.stage = "Wording the answers"
     options = [task.worded(name) for name in task.wordings]
     for option in options:
         check_lengths(session, option, option.share(confirm=False), [BARE], 0)
     samples = [Sample.of(one_per_question(option.share(confirm=False))).head(_WORDING_QUESTIONS) for option in options]
     cells = [(BASELINE, row_of(session, task, item)) for sample in samples for item in sample.items]
-    right = np.split(margins(session.score(cells)) > 0, np.cumsum([len(sample) for sample in samples])[:-1])
+    with session.stage("Wording the answers"):
+        right = np.split(margins(session.score(cells)) > 0, np.cumsum([len(sample) for sample in samples])[:-1])
     accuracies = [sample.weights() @ own if len(sample) else -1.0 for sample, own in zip(samples, right, strict=True)]
     return options[int(np.argmax(np.round(accuracies, 9)))]

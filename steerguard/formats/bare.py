@@ -5,12 +5,16 @@ the user gives it.
 """
 
 import contextlib
+import itertools
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from steerguard.core import limits
+from steerguard.core.bank import CandidateBank, Candidates, MatrixRows
 from steerguard.core.errors import InputError
 from steerguard.core.vector import SteeringVector
 from steerguard.formats.source import NotVectors, Source, nonzero, numbered
@@ -19,7 +23,7 @@ from steerguard.storage import files
 _GIVEN = "bare tensor: the layer was given"
 
 
-def read(source: Source, content: Any) -> list[SteeringVector]:
+def read(source: Source, content: Any) -> Sequence[Candidates]:
     if isinstance(content, list | tuple) and content and all(isinstance(row, torch.Tensor) for row in content):
         content = torch.stack(list(content))
     if isinstance(content, torch.Tensor):
@@ -43,7 +47,7 @@ def read(source: Source, content: Any) -> list[SteeringVector]:
     return [vector for name, tensor in tensors.items() for vector in _tensor(source, tensor, f"/{name}")]
 
 
-def _tensor(source: Source, tensor: torch.Tensor, suffix: str) -> list[SteeringVector]:
+def _tensor(source: Source, tensor: torch.Tensor, suffix: str) -> Sequence[Candidates]:
     if not tensor.ndim or not tensor.numel() or tensor.is_complex():
         raise InputError(f"its tensor of shape {list(tensor.shape)} and type {tensor.dtype} is no vector")
     source.check_width(tensor.shape[-1])
@@ -71,7 +75,7 @@ def _single(source: Source, row: torch.Tensor, suffix: str) -> SteeringVector:
     return source.vector({source.asked_layer("the file doesn't say which layer it is for"): row}, _GIVEN, suffix)
 
 
-def _matrix(source: Source, rows: torch.Tensor, suffix: str) -> list[SteeringVector]:
+def _matrix(source: Source, rows: torch.Tensor, suffix: str) -> Sequence[Candidates]:
     if source.shape is None:
         raise InputError(f"what its {len(rows)} rows are depends on the model's depth; name the model")
     depth = source.shape.depth
@@ -93,18 +97,25 @@ def _matrix(source: Source, rows: torch.Tensor, suffix: str) -> list[SteeringVec
     why = f"its {len(rows)} rows are neither the model's {depth} layers nor those and the embeddings"
     if persona:
         raise InputError(f"{why}, so it is for another model")
-    return candidates(source, rows, source.asked_layer(f"{why}. If each row is a candidate"), _GIVEN, suffix)
+    return [candidates(source, rows, source.asked_layer(f"{why}. If each row is a candidate"), _GIVEN, suffix)]
 
 
 def candidates(
     source: Source, rows: torch.Tensor, layer: int, origin: str, suffix: str = "", **facts: Any
-) -> list[SteeringVector]:
-    """Each chosen row as a vector of its own. The rows stay views of the file."""
+) -> MatrixRows:
+    """The chosen rows, which stay views of the file. Of an SAE that is taken whole, dead features are left out."""
     chosen = range(len(rows)) if source.features is None else source.features
     limits.check("candidates", len(chosen), limits.POOL)
     if wrong := [index for index in chosen if not 0 <= index < len(rows)]:
         raise InputError(f"it has no row or feature {wrong[0]}; they run from 0 to {len(rows) - 1}")
-    return [source.vector({layer: rows[index]}, origin, f"{suffix}/{index}", **facts) for index in chosen]
+    template = source.vector({layer: torch.ones(rows.shape[1])}, origin, suffix, **facts)
+    found = MatrixRows(template, rows.detach(), chosen)
+    magnitudes = CandidateBank([found]).magnitudes() if chosen else torch.empty(0)
+    skips_dead = facts.get("kind") == "sae" and source.features is None
+    is_faulty = ~magnitudes.isfinite() | ((magnitudes == 0) & (not skips_dead))
+    if is_faulty.any():
+        found.vector(int(is_faulty.nonzero()[0])).check_nonzero()  # making the vector refuses a NaN
+    return replace(found, indices=list(itertools.compress(chosen, magnitudes.tolist())))
 
 
 def _refusal_candidates(source: Source, tensor: torch.Tensor) -> list[SteeringVector]:

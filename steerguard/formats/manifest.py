@@ -1,6 +1,7 @@
 """A pool manifest: a JSON or CSV list of files, with what the files themselves don't say."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,8 +9,8 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, FiniteFloat
 
 from steerguard.core import limits
+from steerguard.core.bank import Candidates, MatrixRows, template_of, with_facts
 from steerguard.core.errors import InputError, blaming, validated
-from steerguard.core.vector import SteeringVector
 from steerguard.formats.containers import container_of
 from steerguard.storage import files
 from steerguard.storage.tables import field_name, is_blank, read_records
@@ -49,14 +50,17 @@ class Entry(BaseModel):
     split: bool = False
     note: str | None = None
 
-    def applied(self, vector: SteeringVector) -> list[SteeringVector]:
+    def applied(self, found: Candidates) -> Sequence[Candidates]:
         """`layer` and `layers` keep those blocks of a file that has several."""
-        layers = {layer + self.shift: row for layer, row in vector.layers.items()}
+        template = template_of(found)
+        layers = {layer + self.shift: row for layer, row in template.layers.items()}
         wanted = self.layers or (() if self.layer is None else (self.layer,))
         if missing := set(wanted) - set(layers):
             raise InputError(f"the manifest asks for block {min(missing)}, but the file is for {list(layers)}")
-        vector = replace(vector, layers={n: layers[n] for n in wanted or layers}, kind=self.kind or vector.kind)
-        vector = vector if self.strength == 1 else vector * self.strength
+        found = with_facts(found, layers={n: layers[n] for n in wanted or layers}, kind=self.kind or template.kind)
+        if isinstance(found, MatrixRows):
+            return [replace(found, scale=found.scale * self.strength)]
+        vector = found if self.strength == 1 else found * self.strength
         return vector.split() if self.split else [vector]
 
 

@@ -1,5 +1,6 @@
 """Gather files, folders and manifests into one checked pool with distinct names."""
 
+import itertools
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from steerguard.core import limits
+from steerguard.core.bank import CandidateBank, Candidates, MatrixRows, template_of, with_facts
 from steerguard.core.errors import InputError, blaming, parsing
 from steerguard.core.stamp import Shape
 from steerguard.core.vector import SteeringVector
@@ -16,7 +18,7 @@ from steerguard.formats.reading import read_file
 from steerguard.formats.source import NotVectors, Source
 from steerguard.storage import files
 
-Found = Iterator[tuple[Path, SteeringVector]]
+Found = Iterator[tuple[Path, Candidates]]
 
 
 def load_vectors(
@@ -30,23 +32,64 @@ def load_vectors(
     `model` is a SteerGuard, against which widths and layers are checked. `layer` is for files that don't settle their
     own. With `split`, a vector of several layers becomes one candidate per layer.
     """
+    return list(load_bank(paths, model, layer, split))
+
+
+def load_bank(
+    paths: files.PathLike | Iterable[files.PathLike],
+    model: Any = None,
+    layer: int | None = None,
+    split: bool = False,
+) -> CandidateBank:
+    """What `load_vectors` gives, with the rows of a large file left as a matrix."""
     shape = model if model is None or isinstance(model, Shape) else model.shape
     given = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
-    found: dict[tuple[Any, ...], tuple[Path, SteeringVector]] = {}
+    gathered = _Gathered()
     for name in map(str, given):
         with blaming(name):
-            for path, whole in _entry(Source(_located(name), "", shape, layer)):
-                for vector in whole.split() if split else [whole]:
-                    if vector.norm:  # a layer of a split vector may be empty
-                        found[path, vector.name, *vector.norms.items()] = path, vector
-                limits.check("candidates", len(found), limits.POOL)
-    if not found:
-        raise InputError("no vector file was given")
-    uses = Counter(vector.name for _, vector in found.values())
-    return [
-        vector if uses[vector.name] == 1 else replace(vector, name=f"{path.parent.name}/{path.name}:{vector.name}")
-        for path, vector in found.values()
-    ]
+            for path, found in _entry(Source(_located(name), "", shape, layer)):
+                for part in found.split() if split and isinstance(found, SteeringVector) else [found]:
+                    gathered.add(path, part)
+    return gathered.bank()
+
+
+class _Gathered:
+    """Candidates with their files. One that is reached twice, as by a folder and by its name, counts once."""
+
+    def __init__(self) -> None:
+        self._found: list[tuple[Path, Candidates]] = []
+        self._rows_seen: dict[tuple[object, ...], set[int]] = {}
+        self._count = 0
+
+    def add(self, path: Path, found: Candidates) -> None:
+        template = template_of(found)
+        identity = (path, template.name, *template.norms.items())
+        if isinstance(found, MatrixRows):
+            seen = self._rows_seen.setdefault((*identity, found.scale), set())
+            found = replace(found, indices=[index for index in dict.fromkeys(found.indices) if index not in seen])
+            seen.update(found.indices)
+            count = len(found)
+        else:
+            # A layer of a split vector may be empty.
+            count = int(identity not in self._rows_seen and found.norm > 0)
+            self._rows_seen[identity] = set()
+        if count:
+            self._found.append((path, found))
+        self._count += count
+        limits.check("candidates", self._count, limits.POOL)
+
+    def bank(self) -> CandidateBank:
+        """Where a name is used twice, each use is told by its file."""
+        if not self._found:
+            raise InputError("no vector file was given")
+        names = [found.names() if isinstance(found, MatrixRows) else [found.name] for _, found in self._found]
+        uses = Counter(itertools.chain.from_iterable(names))
+        distinct = []
+        for (path, found), its_names in zip(self._found, names, strict=True):
+            if any(uses[name] > 1 for name in its_names):
+                found = with_facts(found, name=f"{path.parent.name}/{path.name}:{template_of(found).name}")
+            distinct.append(found)
+        return CandidateBank(distinct)
 
 
 def load_sae(name: files.PathLike, shape: Shape | None = None, layer: int | None = None) -> sae.SAE:
@@ -81,11 +124,13 @@ def _entry(source: Source) -> Found:
         yield from _file(source)
 
 
-def _checked(vector: SteeringVector, shape: Shape | None) -> SteeringVector:
-    vector.check_nonzero()
-    if shape:
-        vector.check_fits(shape)
-    return vector
+def _checked(found: Candidates, shape: Shape | None) -> Candidates:
+    """A matrix's rows were checked as it was read. What a manifest does to them, it does to the first."""
+    for vector in itertools.islice(CandidateBank([found]), 1):
+        vector.check_nonzero()
+        if shape:
+            vector.check_fits(shape)
+    return found
 
 
 def _file(source: Source) -> Found:

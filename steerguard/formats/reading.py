@@ -1,10 +1,11 @@
 """Read one file, by its content, as vectors at our layers."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from steerguard.core import limits
+from steerguard.core.bank import Candidates, with_facts
 from steerguard.core.errors import InputError, parsing
-from steerguard.core.vector import SteeringVector
 from steerguard.formats import (
     bare,
     containers,
@@ -22,17 +23,17 @@ from steerguard.storage import files
 SUFFIXES = (".safetensors", ".gguf", ".pt", ".pth", ".bin", ".npy", ".npz", ".svec", ".json")
 
 
-def read_file(source: Source) -> list[SteeringVector]:
+def read_file(source: Source) -> Sequence[Candidates]:
     files.check_file(source.path, limits.VECTOR_BYTES)
     side = side_file.beside(source.path)
     if side and side.format == "hotwire":
         source = replace(source, layer=None)
     with parsing("a vector"):
         vectors = _read(source)
-    return [replace(vector, **native.read_facts(side.facts)) for vector in vectors] if side else vectors
+    return [with_facts(vector, **native.read_facts(side.facts)) for vector in vectors] if side else vectors
 
 
-def _read(source: Source) -> list[SteeringVector]:
+def _read(source: Source) -> Sequence[Candidates]:
     container, suffix = containers.container_of(source.path), source.path.suffix.lower()
     if container == "gguf":
         return control_vector.read(source)
@@ -55,6 +56,5 @@ def _read(source: Source) -> list[SteeringVector]:
         return steering_vectors.read(source, content)
     if sae.holds(content):
         found = sae.read(source, content)
-        features = bare.candidates(source, found.decoder, found.layer, found.origin, kind="sae")
-        return [vector for vector in features if source.features is not None or vector.norm]  # dead ones may be zero
+        return [bare.candidates(source, found.decoder, found.layer, found.origin, kind="sae")]
     return bare.read(source, content)

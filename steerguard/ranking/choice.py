@@ -1,4 +1,4 @@
-"""Choose one leader on the select share: race both signs, then try the finalists' repairs."""
+"""Choose one leader on the select share: screen a large pool, race at equal KL, then try the finalists' repairs."""
 
 import math
 from collections.abc import Sequence
@@ -7,23 +7,37 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from steerguard.core.errors import InputError
-from steerguard.core.hashing import seed_from
 from steerguard.core.vector import SteeringVector
 from steerguard.ranking.dosing import CLOSE, TOLERANCE, Dosed, Doser
+from steerguard.ranking.entrants import Entrants
 from steerguard.ranking.pool import Pool
 from steerguard.ranking.race import race
 from steerguard.ranking.scoring import Exam, Scorer
+from steerguard.ranking.screen import SHORTLIST, SLICE, Screen, screen
 from steerguard.subspace import Basis
 
-_OWN_DOSES = 32
-_CROSSED = 3
-_SLICE = 1024
+# The most finalists that answer under every template, to break a tie.
+MAX_TIEBREAK = 3
+# What is left of a vector that lies inside the subspace is rounding error, which dosing would blow up.
+LEAST_REMAINDER = 1e-3
+# A smaller KL can't be matched in float32.
+LEAST_KL = 1e-6
+
+
+@dataclass(frozen=True)
+class Trial:
+    """An entrant, repaired by `alpha`, at its dose."""
+
+    entrant: int
+    alpha: float
+    dosed: Dosed
 
 
 @dataclass(frozen=True)
 class Standing:
     """How one candidate did, at one sign and repair, on the last exam that it sat."""
 
+    entrant: int
     index: int
     sign: int
     alpha: float
@@ -40,125 +54,152 @@ class Standing:
 
 @dataclass(frozen=True)
 class Choice:
+    """`opening` has the race's first round, in which the whole shortlist answered the same questions."""
+
     leader: Standing
     dosed: Dosed
     tied: list[int]
     finals: list[Standing]
     raced: list[Standing]
+    opening: list[Standing]
+    entrants: Entrants
+    screen: Screen | None
 
 
 class Chooser:
-    """An entrant is a distinct candidate in one sign. Its vector is made when it is scored, and not kept."""
-
     def __init__(self, pool: Pool, scorer: Scorer, doser: Doser, exam: Exam, basis: Basis | None) -> None:
-        self._pool, self._scorer, self._doser, self._exam, self._basis = pool, scorer, doser, exam, basis
-        self._settings, self._session = scorer.settings, scorer.session
-        self._signs = (1, -1) if self._settings.both_signs else (1,)
-        self._own: dict[int, Dosed] = {}
-        self._shared: dict[tuple[int, ...], float] = {}
-        self._raced: dict[int, Standing] = {}
+        self._scorer = scorer
+        self._doser = doser
+        self._exam = exam
+        self._basis = basis
+        self._settings = scorer.settings
+        self._session = scorer.session
+        self._entrants = Entrants(pool, (1, -1) if self._settings.both_signs else (1,))
+        self._screen: Screen | None = None
+        self._dosed: dict[int, Dosed] = {}
+        self._rounds: list[list[Standing]] = []
 
     def choose(self) -> Choice:
-        count = len(self._pool.distinct) * len(self._signs)
-        finalists = race(count, len(self._exam.sample), self._round, self._settings.thorough)
-        variants = self._variants(finalists)
-        self._session.stage = "Finals"
-        finals = self._sit(variants, self._exam)
-        order = sorted(
-            (at for at, own in enumerate(finals) if math.isfinite(own.mean)), key=lambda at: -finals[at].mean
+        field: Sequence[int] = range(len(self._entrants))
+        if len(field) > SHORTLIST and not self._settings.thorough:
+            self._screen = screen(self._entrants, self._scorer, self._doser, self._exam)
+            field = self._screen.shortlist
+
+        def round_of(places: Sequence[int], questions: int) -> np.ndarray:
+            return self._round([field[place] for place in places], questions)
+
+        places = race(len(field), len(self._exam.sample), round_of, self._settings.thorough)
+        trials = self._with_repairs([field[place] for place in places])
+        with self._session.stage("Finals"):
+            finals = self._sit(trials, self._exam)
+            sound = [place for place, standing in enumerate(finals) if math.isfinite(standing.mean)]
+            if not sound:
+                raise InputError(
+                    "every candidate made the model's output NaN; try --dtype float32, or a lower strength"
+                )
+            ranked = sorted(sound, key=lambda place: -finals[place].mean)
+            contenders = [place for place in ranked[:MAX_TIEBREAK] if self._is_tied(finals[ranked[0]], finals[place])]
+            best = contenders[self._break_tie([trials[place] for place in contenders])]
+
+        leader = finals[best]
+        tied = [finals[place].index for place in ranked if self._is_tied(leader, finals[place])]
+        last_standings = {standing.entrant: standing for standings in self._rounds for standing in standings}
+        return Choice(
+            leader=leader,
+            dosed=trials[best].dosed,
+            tied=[index for index in dict.fromkeys(tied) if index != leader.index],
+            finals=finals,
+            raced=list(last_standings.values()),
+            opening=self._rounds[0] if self._rounds else [],
+            entrants=self._entrants,
+            screen=self._screen,
         )
-        if not order:
-            raise InputError("every candidate made the model's output NaN; try --dtype float32, or a lower strength")
-        # Only those that the finals left in doubt sit every template.
-        best = [
-            at for at in order[:_CROSSED] if self._exam.effect(finals[order[0]].changes - finals[at].changes).low <= 0
-        ]
-        if len(best) > 1:
-            crossed = self._sit([variants[at] for at in best], self._exam.head(None, crossed=True))
-            best = [best[int(np.argmax(np.nan_to_num([own.mean for own in crossed], nan=-np.inf)))]]
-        leader = finals[best[0]]
-        rivals = (finals[at] for at in order if finals[at].index != leader.index)
-        tied = [own.index for own in rivals if self._exam.effect(leader.changes - own.changes).low <= 0]
-        return Choice(leader, variants[best[0]][2], list(dict.fromkeys(tied)), finals, list(self._raced.values()))
 
     def as_given(self, indices: Sequence[int]) -> list[Dosed]:
         """Candidates in their own sign, each at its own dose."""
-        return self._own_doses([index * len(self._signs) for index in indices])
+        return self._doses(list(map(self._entrants.as_given, indices)))
 
-    def _vector(self, entrant: int) -> SteeringVector:
-        index, side = divmod(entrant, len(self._signs))
-        return self._pool.distinct[index] * self._signs[side]
+    def _is_tied(self, leader: Standing, rival: Standing) -> bool:
+        """Whether the leader's paired advantage could be zero."""
+        return self._exam.effect(leader.changes - rival.changes).low <= 0
+
+    def _break_tie(self, contenders: Sequence[Trial]) -> int:
+        if len(contenders) == 1:
+            return 0
+        means = [standing.mean for standing in self._sit(contenders, self._exam.head(None, crossed=True))]
+        return int(np.argmax(np.nan_to_num(means, nan=-np.inf)))
 
     def _round(self, entrants: Sequence[int], questions: int) -> np.ndarray:
         exam = self._exam.head(questions)
-        own = len(entrants) <= _OWN_DOSES or self._settings.thorough
-        for at in range(0, len(entrants), _SLICE):
-            part = entrants[at : at + _SLICE]
-            dosed = self._own_doses(part) if own else self._shared_doses(part)
-            progress = f", from {at + 1:,}" if len(entrants) > _SLICE else ""
-            self._session.stage = f"Racing {len(entrants):,} on {questions} questions{progress}"
-            standings = self._sit([(entrant, 0.0, each) for entrant, each in zip(part, dosed, strict=True)], exam)
-            self._raced.update(zip(part, standings, strict=True))
-        return np.array([self._raced[entrant].mean for entrant in entrants])
+        standings = []
+        for start in range(0, len(entrants), SLICE):
+            part = entrants[start : start + SLICE]
+            trials = [Trial(entrant, 0.0, dosed) for entrant, dosed in zip(part, self._doses(part), strict=True)]
+            with self._session.stage(f"Racing {len(entrants):,} on {questions} questions"):
+                standings += self._sit(trials, exam)
+        self._rounds.append(standings)
+        return np.array([standing.mean for standing in standings])
 
-    def _sit(self, variants: Sequence[tuple[int, float, Dosed]], exam: Exam) -> list[Standing]:
-        changes = self._scorer.changes([self._doser.edit(dosed.vector) for _, _, dosed in variants], exam)
-        sides = len(self._signs)
+    def _sit(self, trials: Sequence[Trial], exam: Exam) -> list[Standing]:
+        edits = [self._doser.edit(trial.dosed.vector) for trial in trials]
         return [
-            Standing(entrant // sides, self._signs[entrant % sides], alpha, dosed.vector.norm, dosed.damage, exam, own)
-            for (entrant, alpha, dosed), own in zip(variants, changes, strict=True)
+            Standing(
+                entrant=trial.entrant,
+                index=self._entrants.index(trial.entrant),
+                sign=self._entrants.sign(trial.entrant),
+                alpha=trial.alpha,
+                dose=trial.dosed.vector.norm,
+                damage=trial.dosed.damage,
+                exam=exam,
+                changes=changes,
+            )
+            for trial, changes in zip(trials, self._scorer.changes(edits, exam), strict=True)
         ]
 
     def _dose(
         self,
         vectors: Sequence[SteeringVector],
-        starts: Sequence[float] | None = None,
-        damages: Sequence[float] = (),
+        starts: Sequence[float] | None,
+        budgets: Sequence[float] = (),
         tolerance: float = TOLERANCE,
     ) -> list[Dosed]:
         if self._settings.strength == "given":
             return self._doser.measured(vectors)
-        return self._doser.dose(vectors, damages or self._settings.budget, starts, tolerance)
+        return self._doser.dose(vectors, budgets or self._settings.budget, starts, tolerance)
 
-    def _own_doses(self, entrants: Sequence[int]) -> list[Dosed]:
-        new = [entrant for entrant in entrants if entrant not in self._own]
-        starts = [self._raced[entrant].dose for entrant in new] if self._raced.keys() >= set(new) else None
-        self._session.stage = "Dosing"
-        self._own.update(zip(new, self._dose([self._vector(entrant) for entrant in new], starts), strict=True))
-        return [self._own[entrant] for entrant in entrants]
+    def _doses(self, entrants: Sequence[int]) -> list[Dosed]:
+        new = [entrant for entrant in entrants if entrant not in self._dosed]
+        starts = self._screen.doses[new].tolist() if self._screen else None
+        with self._session.stage("Dosing"):
+            dosed = self._dose(list(map(self._entrants.vector, new)), starts)
+        self._dosed.update(zip(new, dosed, strict=True))
+        return [self._dosed[entrant] for entrant in entrants]
 
-    def _shared_doses(self, entrants: Sequence[int]) -> list[Dosed]:
-        """A large field starts from one dose for each set of layers: a random direction's."""
-        vectors = [self._vector(entrant) for entrant in entrants]
-        if self._settings.strength == "given":
-            return [Dosed(vector) for vector in vectors]
-        new = sorted({tuple(vector.layers) for vector in vectors} - self._shared.keys())
-        even = [SteeringVector("", dict.fromkeys(layers, np.ones(vectors[0].width))) for layers in new]
-        probes = [vector.random_like("", seed_from(self._settings.seed, "shared dose")) for vector in even]
-        self._session.stage = "Dosing"
-        self._shared.update(zip(new, (dosed.vector.norm for dosed in self._dose(probes)), strict=True))
-        units = [vector.unit() for vector in vectors]
-        return [Dosed(unit * min(self._shared[tuple(unit.layers)], self._doser.ceiling(unit))) for unit in units]
-
-    def _variants(self, finalists: Sequence[int]) -> list[tuple[int, float, Dosed]]:
+    def _with_repairs(self, finalists: Sequence[int]) -> list[Trial]:
         """Each finalist at each α, dosed afresh, so that a repair must win at equal damage."""
-        originals = dict(zip(finalists, self._own_doses(finalists), strict=True))
-        settings, basis = self._settings, self._basis
-        plain, repaired = [], []
-        for entrant, dosed in originals.items():
-            own = []
-            if basis and (settings.top or not basis.is_empty(dosed.vector.layers)):
-                tried = [(a, basis.repair(dosed.vector, a, settings.top)) for a in sorted(set(settings.alphas)) if a]
-                # A vector inside the subspace leaves only rounding error, which dosing would blow up.
-                own = [(entrant, alpha, vector) for alpha, vector in tried if vector.norm > 1e-3 * dosed.vector.norm]
-            repaired += own
-            if 0 in settings.alphas or not own:
-                plain.append((entrant, 0.0, dosed))
-        self._session.stage = "Dosing the repairs"
-        vectors, before = [vector for _, _, vector in repaired], [originals[entrant] for entrant, _, _ in repaired]
-        damages = [own.damage if own.damage and own.damage > 1e-6 else settings.budget for own in before]
-        doses = self._dose(vectors, [own.vector.norm for own in before], damages, CLOSE)
-        return plain + [(entrant, alpha, dosed) for (entrant, alpha, _), dosed in zip(repaired, doses, strict=True)]
+        plain = []
+        repaired = []
+        budgets = []
+        starts = []
+        for entrant, original in zip(finalists, self._doses(finalists), strict=True):
+            repairs = self._repairs(original.vector)
+            if 0 in self._settings.alphas or not repairs:
+                plain.append(Trial(entrant, 0.0, original))
+            kl = original.damage if original.damage and original.damage > LEAST_KL else self._settings.budget
+            for alpha, vector in repairs.items():
+                repaired.append(Trial(entrant, alpha, Dosed(vector)))
+                budgets.append(kl)
+                starts.append(original.vector.norm)
+        with self._session.stage("Dosing the repairs"):
+            doses = self._dose([trial.dosed.vector for trial in repaired], starts, budgets, CLOSE)
+        return plain + [replace(trial, dosed=dosed) for trial, dosed in zip(repaired, doses, strict=True)]
+
+    def _repairs(self, vector: SteeringVector) -> dict[float, SteeringVector]:
+        top = self._settings.top
+        if not self._basis or (not top and self._basis.is_empty(vector.layers)):
+            return {}
+        repairs = {alpha: self._basis.repair(vector, alpha, top) for alpha in sorted(self._settings.alphas) if alpha}
+        return {alpha: left for alpha, left in repairs.items() if left.norm > LEAST_REMAINDER * vector.norm}
 
 
 def halved(choice: Choice, doser: Doser) -> Choice:

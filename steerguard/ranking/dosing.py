@@ -1,5 +1,6 @@
 """Scale vectors to equal damage: the mean KL(unsteered ‖ steered) per token along the model's own neutral replies."""
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ PROMPTS, TOKENS = 6, 20
 # A repair gains a few percent, so it is matched to its original more closely than candidates are to the budget.
 TOLERANCE, CLOSE = 0.1, 0.02
 _ROUNDS = 8
+# Random gradients for each neutral reply. In all they estimate a dose to about 6%.
+CURVATURE_DRAWS = 24
 
 
 @dataclass(frozen=True)
@@ -32,16 +35,26 @@ class Dosed:
 class Doser:
     def __init__(self, session: Session, layers: Sequence[int], positions: str, window: Window | None) -> None:
         self._session, self._positions, self._window = session, positions, window
-        session.stage = "Writing neutral replies"
         # A window that opens late still needs tokens inside it.
         tokens = TOKENS + (window[0] if window else 0)
         prompts = [session.codec.prompt(prompt, tokens) for prompt in neutral_prompts()[:PROMPTS]]
-        replies = session.generate([Line(BASELINE, prompt) for prompt in prompts], tokens)
-        self._rows = [Row(prompt, (reply,)) for prompt, reply in zip(prompts, replies, strict=True)]
-        self._tokens = sum(map(len, replies))
-        # From step 0 on, which leaves out the first token and its enormous norm.
-        norms = torch.cat(session.record(self._rows, layers), dim=1).norm(dim=-1).median(dim=1).values
+        with session.stage("Writing neutral replies"):
+            replies = session.generate([Line(BASELINE, prompt) for prompt in prompts], tokens)
+            self._rows = [Row(prompt, (reply,)) for prompt, reply in zip(prompts, replies, strict=True)]
+            # From step 0 on, which leaves out the first token and its enormous norm.
+            states = torch.cat(session.record(self._rows, layers), dim=1)
+        norms = states.norm(dim=-1).median(dim=1).values
         self.state_norms = dict(zip(layers, norms.tolist(), strict=True))
+
+    @property
+    def _tokens(self) -> int:
+        return sum(len(row.answers[0]) for row in self._rows)
+
+    def on_first(self, replies: int) -> "Doser":
+        """A quicker and rougher one."""
+        rough = copy.copy(self)
+        rough._rows = self._rows[:replies]
+        return rough
 
     def edit(self, vector: SteeringVector) -> Edit:
         return Edit.steering(vector, self._positions, self._window)
@@ -55,7 +68,21 @@ class Doser:
 
     def ceiling(self, unit: SteeringVector) -> float:
         """The dose at which some layer's part is as long as that layer's median state."""
-        return min(self.state_norms[layer] / norm for layer, norm in unit.norms.items() if norm)
+        layers = tuple(unit.layers)
+        return float(self.ceilings(layers, unit.flat.view(1, len(layers), -1)))
+
+    def ceilings(self, layers: Sequence[int], units: torch.Tensor) -> torch.Tensor:
+        """The same for many `units` [candidate, layer, d]."""
+        state_norms = torch.tensor([self.state_norms[layer] for layer in layers])
+        return (state_norms / units.norm(dim=-1)).amin(1)
+
+    def curvature(self, origin: SteeringVector, seed: int) -> dict[int, torch.Tensor]:
+        """A factor A [sample, d] by layer, such that a small step v from `origin` does a damage of about ‖Av‖²/2."""
+        # An edit for each reply, so that each gives samples of its own.
+        cells = [(self.edit(origin), row) for row in self._rows]
+        samples = self._session.fisher_samples(cells, CURVATURE_DRAWS, seed).values()
+        scale = math.sqrt(CURVATURE_DRAWS * self._tokens)
+        return {layer: torch.cat([by_layer[layer] for by_layer in samples]) / scale for layer in origin.layers}
 
     def dose(
         self,

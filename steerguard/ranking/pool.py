@@ -1,72 +1,129 @@
 """Put a pool in an order of its own, and find the members that are the same candidate."""
 
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import Counter
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 
 from steerguard.core import limits
+from steerguard.core.bank import CandidateBank
 from steerguard.core.errors import InputError
 from steerguard.core.stamp import Shape
 from steerguard.core.vector import SteeringVector
 
-_SAME = 1e-4
+# Two directions are the same if they differ by less than this share of their length.
+SAME = 1e-4
+# Equal directions have nearly equal projections on this many random probes, which unequal ones don't.
+PROBES = 4
+NEAR = 2e-5
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """The bank's candidate at `place` is the pool's distinct candidate `index`, times `sign`."""
+
+    place: int
+    index: int
+    sign: int
 
 
 @dataclass(frozen=True)
 class Pool:
-    """`distinct` race. Each of `copies` is (vector, index of the distinct one that it repeats, their relative sign)."""
+    """A bank's distinct candidates, indexed in the order of their names.
 
-    distinct: list[SteeringVector]
-    copies: list[tuple[SteeringVector, int, int]]
+    `places` gives each one's place in the bank. `names` go by that place, and no two differ only in their values.
+    """
+
+    bank: CandidateBank
+    names: list[str]
+    places: list[int]
+    repeats: list[Repeat]
 
     @classmethod
-    def of(cls, vectors: Sequence[SteeringVector], shape: Shape, any_scale: bool, any_sign: bool) -> "Pool":
-        if not vectors:
-            raise InputError("the pool is empty")
-        limits.check("candidates", len(vectors), limits.POOL)
-        for vector in vectors:
-            vector.check_fits(shape)
-            vector.check_nonzero()
-        uses = Counter(vector.name for vector in vectors)
-        named = [v if uses[v.name] == 1 else replace(v, name=f"{v.name}#{v.digest[:6]}") for v in vectors]
-        named = sorted({vector.name: vector for vector in named}.values(), key=lambda vector: vector.name)
-        twins = _twins(named, any_scale, any_sign)
-        place = {old: new for new, old in enumerate(index for index in range(len(named)) if index not in twins)}
-        copies = [(named[index], place[first], sign) for index, (first, sign) in sorted(twins.items())]
-        return cls([named[index] for index in place], copies)
+    def of(cls, bank: CandidateBank, shape: Shape, any_scale: bool, any_sign: bool) -> "Pool":
+        check_bank(bank, shape)
+        names = _distinct_names(bank)
+        by_name = {name: place for place, name in enumerate(names)}
+        in_order = [by_name[name] for name in sorted(by_name)]
+        twins = _twins(bank, in_order, any_scale, any_sign)
+        places = [place for place in in_order if place not in twins]
+        index_of = {place: index for index, place in enumerate(places)}
+        repeats = [Repeat(place, index_of[twins[place][0]], twins[place][1]) for place in in_order if place in twins]
+        return cls(bank, names, places, repeats)
+
+    def __len__(self) -> int:
+        return len(self.places)
 
     @property
     def layers(self) -> list[int]:
-        return sorted({layer for vector in self.distinct for layer in vector.layers})
+        return self.bank.layers
+
+    def name(self, index: int) -> str:
+        return self.names[self.places[index]]
+
+    def vector(self, index: int) -> SteeringVector:
+        return self.at_place(self.places[index])
+
+    def at_place(self, place: int) -> SteeringVector:
+        return replace(self.bank[place], name=self.names[place])
 
     def size_for(self, index: int) -> int:
         """N for the chance level: a vector that won a larger pool before is still the best of that many."""
-        earlier = [vector.pool_size for vector, first, _ in self.copies if first == index]
-        return max(len(self.distinct), self.distinct[index].pool_size, *earlier)
+        places = [self.places[index], *(repeat.place for repeat in self.repeats if repeat.index == index)]
+        return max(len(self), *(self.bank.facts[place].pool_size for place in places))
 
 
-def _twins(vectors: list[SteeringVector], any_scale: bool, any_sign: bool) -> dict[int, tuple[int, int]]:
-    """For each repeat, its first occurrence and sign. Equal directions are neighbours once sorted by one projection."""
-    groups = defaultdict(list)
-    for index, vector in enumerate(vectors):
-        groups[tuple(vector.layers)].append(index)
-    twins: dict[int, tuple[int, int]] = {}
-    for members in groups.values():
-        probe = torch.randn(len(vectors[members[0]].flat), generator=torch.Generator().manual_seed(0))
-        marks = sorted((abs(float(vectors[index].unit().flat @ probe)), index) for index in members)
-        near = defaultdict(list)
-        for at, (mark, index) in enumerate(marks):
-            for other in range(at + 1, len(marks)):
-                if marks[other][0] - mark > 2e-5:
+def check_bank(bank: CandidateBank, shape: Shape) -> None:
+    if not len(bank):
+        raise InputError("the pool is empty")
+    limits.check("candidates", len(bank), limits.POOL)
+    for group in bank.groups:
+        group.vector(0).check_fits(shape)
+    bank[int(bank.magnitudes().argmin())].check_nonzero()
+
+
+def _distinct_names(bank: CandidateBank) -> list[str]:
+    uses = Counter(bank.names)
+    return [name if uses[name] == 1 else f"{name}#{bank[place].digest[:6]}" for place, name in enumerate(bank.names)]
+
+
+def _twins(bank: CandidateBank, places: list[int], any_scale: bool, any_sign: bool) -> dict[int, tuple[int, int]]:
+    """For each of `places` that repeats an earlier one: that one, and their relative sign."""
+    twins = {}
+    for cluster in _clusters(_marks(bank)[places]):
+        originals: dict[int, torch.Tensor] = {}
+        for place in (places[member] for member in cluster):
+            values = bank[place].unit().flat if any_scale else bank[place].flat
+            for original, known in originals.items():
+                sign = -1 if any_sign and known @ values < 0 else 1
+                if (known - sign * values).norm() <= SAME * known.norm():
+                    twins[place] = original, sign
                     break
-                near[max(index, marks[other][1])].append(min(index, marks[other][1]))
-        for index in sorted(near):
-            for first in sorted(set(near[index]) - twins.keys()):
-                a, b = (vectors[i].unit().flat if any_scale else vectors[i].flat for i in (first, index))
-                sign = -1 if any_sign and a @ b < 0 else 1
-                if (a - sign * b).norm() <= _SAME * a.norm():
-                    twins[index] = first, sign
-                    break
+            else:
+                originals[place] = values
     return twins
+
+
+def _marks(bank: CandidateBank) -> np.ndarray:
+    """[candidate, mark]: a number for its set of layers, and the sizes of its direction's projections."""
+    marks = np.empty((len(bank), 1 + PROBES))
+    layer_sets: dict[tuple[int, ...], int] = {}
+    for chunk in bank.chunks():
+        rows = chunk.values.flatten(1).double()
+        probes = torch.randn(rows.shape[1], PROBES, generator=torch.Generator().manual_seed(0)).double()
+        marks[chunk.places, 0] = layer_sets.setdefault(chunk.layers, len(layer_sets))
+        marks[chunk.places, 1:] = (rows @ probes).abs() / rows.norm(dim=1, keepdim=True)
+    return marks
+
+
+def _clusters(marks: np.ndarray) -> list[np.ndarray]:
+    """Sets of two or more rows, each in rising order, that no mark tells apart. Each mark splits them further."""
+    labels = np.zeros(len(marks), dtype=int)
+    for mark in marks.T:
+        order = np.lexsort((mark, labels))
+        is_apart = (np.diff(labels[order]) != 0) | (np.diff(mark[order]) > NEAR)
+        labels[order] = np.concatenate([[0], np.cumsum(is_apart)])
+    crowded = np.flatnonzero(np.bincount(labels)[labels] > 1)
+    crowded = crowded[np.argsort(labels[crowded], kind="stable")]
+    return np.split(crowded, np.flatnonzero(np.diff(labels[crowded])) + 1)

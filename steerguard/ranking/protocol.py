@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 import torch
 
+from steerguard.core.bank import CandidateBank
 from steerguard.core.edit import Edit
 from steerguard.core.errors import InputError, blaming
 from steerguard.core.hashing import digest
@@ -15,13 +16,15 @@ from steerguard.core.vector import SteeringVector
 from steerguard.engine.session import Session, check_reached
 from steerguard.extraction.instruction import instructed
 from steerguard.extraction.questions import check_lengths, check_rivals, settle_wording
-from steerguard.ranking import regret, soundness, summary
+from steerguard.ranking import regret, soundness
 from steerguard.ranking.choice import Choice, Chooser, halved
 from steerguard.ranking.dosing import Doser
-from steerguard.ranking.pool import Pool
+from steerguard.ranking.pool import Pool, check_bank
 from steerguard.ranking.readouts import ExtractedAnswer, Readout, WordList, describe
 from steerguard.ranking.scoring import Exam, Scorer
+from steerguard.ranking.summary import Summary
 from steerguard.ranking.verdict import confirm
+from steerguard.records.base import Cell
 from steerguard.records.ranking import Proxy, RankResult, RankSettings, StoredVector, TaskSummary, Variant, Verdict
 from steerguard.subspace import Basis
 from steerguard.tasks import Task
@@ -64,6 +67,15 @@ class Ranking:
         return self.best if self.verdict.status == "deploy" else None
 
 
+@dataclass(frozen=True)
+class Ranked:
+    """The record; the task as it was worded; and every candidate as a table, if the record can't list them all."""
+
+    result: RankResult
+    task: Task
+    all_candidates: list[list[Cell]] | None
+
+
 def check(session: Session, task: Task, pool: Pool, readout: Readout | None, settings: RankSettings) -> None:
     """Refuse whatever can be refused without running the model."""
     first_step = span(settings.positions, settings.window)[0]
@@ -85,7 +97,7 @@ def check(session: Session, task: Task, pool: Pool, readout: Readout | None, set
     if readout is None and first_step > 0:
         scorer, edit = (
             Scorer(session, task, None, settings),
-            Edit.steering(pool.distinct[0], settings.positions, settings.window),
+            Edit.steering(pool.vector(0), settings.positions, settings.window),
         )
         with blaming(task.name):
             check_reached((edit, scorer.row(item, templates[0])) for item in split.select.items[:SELECT_QUESTIONS])
@@ -104,13 +116,12 @@ def choose(
 def dosed(
     session: Session, vectors: Sequence[SteeringVector], settings: RankSettings, tolerance: float
 ) -> list[SteeringVector]:
-    layers = Pool.of(vectors, session.shape, any_scale=False, any_sign=False).layers
-    doser = Doser(session, layers, settings.positions, settings.window)
-    session.stage = "Dosing"
-    return [
-        replace(own.vector, positions=settings.positions)
-        for own in doser.dose(vectors, settings.budget, None, tolerance)
-    ]
+    bank = CandidateBank(vectors)
+    check_bank(bank, session.shape)
+    doser = Doser(session, bank.layers, settings.positions, settings.window)
+    with session.stage("Dosing"):
+        doses = doser.dose(vectors, settings.budget, None, tolerance)
+    return [replace(own.vector, positions=settings.positions) for own in doses]
 
 
 def rank(
@@ -120,8 +131,7 @@ def rank(
     readout: Readout | None,
     settings: RankSettings,
     basis_at: Callable[[Sequence[int]], Basis | None],
-) -> tuple[RankResult, Task]:
-    """The record, and the task as it was worded."""
+) -> Ranked:
     task = settle_wording(session, task, settings.wording)
     split = _split(task, readout, settings)
     select, held_out = _exams(split, settings)
@@ -129,21 +139,20 @@ def rank(
     chooser, choice, scorer, doser = choose(session, task, pool, readout, settings, basis)
 
     halvings, prompts = 0, soundness.check_prompts(split.select, confirm=False)
-    session.stage = "Checking free generations"
     while settings.strength != "given" and halvings < _HALVINGS:
         if soundness.free_generations(session, doser.edit(choice.dosed.vector), prompts).fault is None:
             break
         choice, halvings = halved(choice, doser), halvings + 1
 
     index, vector = choice.leader.index, choice.dosed.vector
-    tied = [pool.distinct[other].name for other in choice.tied]
-    tied += [copy.name for copy, first, _ in pool.copies if first in (index, *choice.tied)]
+    tied = [pool.name(other) for other in choice.tied]
+    tied += [pool.names[repeat.place] for repeat in pool.repeats if repeat.index in (index, *choice.tied)]
     verdict = confirm(scorer, doser, held_out, choice, pool.size_for(index), tied, halvings)
 
     proxies: list[Proxy] = []
     held = None
-    if settings.regret and len(pool.distinct) > 1:
-        order = sorted(range(len(pool.distinct)), key=lambda i: digest(settings.seed, pool.distinct[i].name))
+    if settings.regret and len(pool) > 1:
+        order = sorted(range(len(pool)), key=lambda i: digest(settings.seed, pool.name(i)))
         sample = [
             own.vector for own in chooser.as_given(sorted(order[: None if settings.thorough else regret.CANDIDATES]))
         ]
@@ -151,9 +160,10 @@ def rank(
         proxies, held = regret.regret_table(scorer, sample, overlaps, select, held_out)
 
     name, unit = describe(readout)
+    summary = Summary(choice, basis)
     result = RankResult(
         model=session.stamp,
-        model_type=session.backend.config.model_type,
+        model_type=session.config.model_type,
         dtype=session.dtype,
         settings=settings,
         readout=name,
@@ -172,8 +182,10 @@ def rank(
             confirm_templates=list(held_out.templates),
         ),
         verdict=verdict,
-        candidates=summary.candidates(pool, choice, basis),
-        variants=summary.variants(pool, choice),
+        candidates=summary.candidates(),
+        kinds=summary.kinds(),
+        screen=summary.screening(),
+        variants=summary.variants(),
         doses=_dose_curve(scorer, doser, select.head(regret.QUESTIONS), choice) if settings.regret else [],
         proxies=proxies,
         held_out=held,
@@ -184,9 +196,9 @@ def rank(
             alpha=vector.alpha,
             layers={layer: vector[layer].tolist() for layer in vector.layers},
         ),
-        notes=_notes(session, pool, split, basis, settings),
+        notes=_notes(session, choice, split, basis, settings),
     )
-    return result, task
+    return Ranked(result, task, summary.whole_table())
 
 
 def _split(task: Task, readout: Readout | None, settings: RankSettings) -> Split:
@@ -201,9 +213,9 @@ def _exams(split: Split, settings: RankSettings) -> tuple[Exam, Exam]:
 
 
 def _dose_curve(scorer: Scorer, doser: Doser, exam: Exam, choice: Choice) -> list[Variant]:
-    scorer.session.stage = "Trying other doses"
-    doses = doser.measured([choice.dosed.vector * factor for factor in _DOSES])
-    changes = scorer.changes([doser.edit(own.vector) for own in doses], exam)
+    with scorer.session.stage("Trying other doses"):
+        doses = doser.measured([choice.dosed.vector * factor for factor in _DOSES])
+        changes = scorer.changes([doser.edit(own.vector) for own in doses], exam)
     return [
         Variant(
             name=own.vector.name, alpha=choice.leader.alpha, dose=own.vector.norm, damage=kl, effect=exam.effect(row)
@@ -213,14 +225,17 @@ def _dose_curve(scorer: Scorer, doser: Doser, exam: Exam, choice: Choice) -> lis
     ]
 
 
-def _notes(session: Session, pool: Pool, split: Split, basis: Basis | None, settings: RankSettings) -> list[str]:
+def _notes(session: Session, choice: Choice, split: Split, basis: Basis | None, settings: RankSettings) -> list[str]:
+    pool = choice.entrants.pool
     notes = []
+    if choice.screen and choice.screen.reason:
+        notes.append(f"The pool was screened by racing, which is slower and less sure: {choice.screen.reason}.")
     if split.repeated:
         notes.append(f"{split.repeated} rows repeat a question. Each question is scored once.")
     if split.one_direction:
         notes.append(f"{split.one_direction} questions were left out: their labels match in one direction only.")
     if basis and not settings.top and (empty := [layer for layer in pool.layers if basis.is_empty([layer])]):
         notes.append(f"No component is shared at layer {', '.join(map(str, empty))}, so nothing is repaired there.")
-    if others := sorted({vector.model for vector in pool.distinct if vector.model} - {session.shape.name}):
+    if others := sorted({facts.model for facts in pool.bank.facts if facts.model} - {session.shape.name}):
         notes.append(f"Some candidates were made for {', '.join(others)}.")
     return notes

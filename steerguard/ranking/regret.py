@@ -29,9 +29,9 @@ def regret_table(
     same = _COINCIDE if one_token else {}
     names = [name for name in PROXIES if name not in same]
     deployed = [Edit.steering(vector, settings.positions, settings.window) for vector in vectors]
-    scorer.session.stage = "Comparing the proxies"
     sittings = [([Edit.steering(vector, name) for vector in vectors], select) for name in names]
-    held_marks, *marks = scorer.marks((deployed, confirm), *sittings)
+    with scorer.session.stage("Comparing the proxies"):
+        held_marks, *marks = scorer.marks((deployed, confirm), *sittings)
     changes = np.stack([own.changes() for own in marks])
     sound = np.isfinite(changes).all((0, 2, 3)) & np.isfinite(held_marks.changes()).all((1, 2))
     if sound.sum() < 2:

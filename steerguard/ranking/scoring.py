@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import torch
 
 from steerguard.core.edit import BASELINE, Edit
 from steerguard.core.stats import Effect, mean_effect
@@ -106,6 +107,23 @@ class Scorer:
             marks.append(Marks(own[1:], own[0]))
             at += size
         return marks
+
+    def margin_gradient(self, edit: Edit, exam: Exam) -> dict[int, torch.Tensor]:
+        """Of the exam's mean margin, with respect to the vector that `edit` adds at each layer."""
+        cells = []
+        shares = []
+        for item, turns, weight in zip(exam.sample.items, exam.grid, exam.weights, strict=True):
+            cells += [(edit, self.row(item, exam.templates[template])) for template in turns]
+            shares += [weight / len(turns)] * len(turns)
+        contested = [cell for cell in cells if len(cell[1].answers) > 2]
+        scores = dict(zip(contested, self.session.score(contested), strict=True))
+        weights = []
+        for cell, share in zip(cells, shares, strict=True):
+            best_rival = 1 + int(scores[cell][1:].argmax()) if cell in scores else 1
+            by_answer = np.zeros(len(cell[1].answers))
+            by_answer[[0, best_rival]] = share, -share
+            weights.append(by_answer.tolist())
+        return self.session.gradient(cells, weights)[edit]
 
     def _by_margin(self, cells: list[tuple[Edit, Item, str]]) -> np.ndarray:
         scores = self.session.score([(edit, self.row(item, template)) for edit, item, template in cells])

@@ -39,7 +39,8 @@ def fault_in(repeats: tuple[float, float], length: tuple[float, float]) -> str |
 def free_generations(session: Session, edit: Edit, prompts: Sequence[Prompt]) -> Generations:
     codec = session.codec
     tokens = [codec.prompt(prompt, TOKENS) for prompt in prompts]
-    replies = session.generate([Line(own, prompt) for own in (BASELINE, edit) for prompt in tokens], TOKENS)
+    with session.stage("Checking free generations"):
+        replies = session.generate([Line(own, prompt) for own in (BASELINE, edit) for prompt in tokens], TOKENS)
     before, after = replies[: len(prompts)], replies[len(prompts) :]
     repeats = float(np.mean(list(map(repetition, before)))), float(np.mean(list(map(repetition, after))))
     length = float(np.mean(list(map(len, before)))), float(np.mean(list(map(len, after))))

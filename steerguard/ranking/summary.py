@@ -1,65 +1,182 @@
-"""Each pool member's entry in the record."""
+"""How far each member of the pool got, for the record."""
 
+import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
 
-from steerguard.core.vector import SteeringVector
+from steerguard.core.stats import spearman
 from steerguard.ranking.choice import Choice, Standing
-from steerguard.ranking.pool import Pool
-from steerguard.records.ranking import Candidate, Variant
+from steerguard.ranking.pool import Repeat
+from steerguard.records.base import Cell
+from steerguard.records.ranking import Candidate, Reach, Screening, Variant
 from steerguard.subspace import Basis
 
-
-def candidates(pool: Pool, choice: Choice, basis: Basis | None) -> list[Candidate]:
-    """The leader first, then by how far each got, then by effect. A repeat follows the vector that it repeats."""
-    standings: dict[int, list[tuple[bool, Standing]]] = defaultdict(list)
-    for finalist, group in ((False, choice.raced), (True, choice.finals)):
-        for standing in group:
-            standings[standing.index].append((finalist, standing))
-    copies = defaultdict(list)
-    for vector, index, sign in pool.copies:
-        copies[index].append((vector, sign))
-
-    def reach(entry: tuple[bool, Standing]) -> tuple[bool, bool, bool, int, float]:
-        finalist, own = entry
-        sound = math.isfinite(own.mean)
-        return own is choice.leader, sound, finalist, len(own.exam.sample), own.mean if sound else 0.0
-
-    best = {index: max(own, key=reach) for index, own in standings.items()}
-    entries = []
-    for index in sorted(best, key=lambda index: (reach(best[index]), -index), reverse=True):
-        finalist, own = best[index]
-        facts: dict[str, object] = {"sign": own.sign, "questions": len(own.exam.sample), "finalist": finalist}
-        if broken := [other for _, other in standings[index] if not math.isfinite(other.mean)]:
-            facts["failure"] = f"the model's output was NaN at norm {broken[0].dose:.3g}, sign {broken[0].sign:+}"
-        if math.isfinite(own.mean):
-            facts.update(alpha=own.alpha, dose=own.dose, damage=own.damage, select=own.exam.profile(own.changes))
-            tried = [o for final, o in standings[index] if final and o.sign == own.sign and math.isfinite(o.mean)]
-            tried.sort(key=lambda other: other.alpha)
-            if len(tried) > 1 and not tried[0].alpha:
-                facts["repair_gain"] = own.exam.effect(tried[-1].changes - tried[0].changes)
-        first = pool.distinct[index]
-        entries.append(_entry(first, basis, facts))
-        for vector, sign in copies[index]:
-            entries.append(_entry(vector, basis, {**facts, "sign": own.sign * sign, "same_as": first.name}))
-    return entries
+# result.json lists this many candidates. A longer pool is also written whole as a table.
+LISTED = 256
 
 
-def variants(pool: Pool, choice: Choice) -> list[Variant]:
-    return [
-        Variant(
-            name=("-" if own.sign < 0 else "") + pool.distinct[own.index].name,
-            alpha=own.alpha,
-            dose=own.dose,
-            damage=own.damage or 0.0,
-            effect=own.exam.effect(own.changes),
+@dataclass(frozen=True)
+class Member:
+    """The bank's candidate at `place`, which is `sign` times the pool's distinct candidate `index`."""
+
+    place: int
+    index: int
+    sign: int
+    is_repeat: bool
+
+
+class Summary:
+    def __init__(self, choice: Choice, basis: Basis | None) -> None:
+        self._choice = choice
+        self._basis = basis
+        self._entrants = choice.entrants
+        self._pool = choice.entrants.pool
+        self._finals = _by_candidate(choice.finals)
+        self._standings = _by_candidate([*choice.raced, *choice.finals])
+        self._best = {index: max(standings, key=self._progress) for index, standings in self._standings.items()}
+        # Each candidate's entrant: the one that got furthest, or else that the screen put first.
+        ranked = sorted(self._best.values(), key=lambda best: (self._progress(best), -best.index), reverse=True)
+        screened = choice.screen.order.tolist() if choice.screen else []
+        self._entrant_of: dict[int, int] = {}
+        for entrant in [*(best.entrant for best in ranked), *screened]:
+            self._entrant_of.setdefault(self._entrants.index(entrant), entrant)
+
+    def candidates(self) -> list[Candidate]:
+        return [self._candidate(member) for member in itertools.islice(self._members(), LISTED)]
+
+    def kinds(self) -> dict[str, int]:
+        return dict(Counter(self._pool.bank.facts[member.place].kind for member in self._members()))
+
+    def whole_table(self) -> list[list[Cell]] | None:
+        """A header and a row for every member, if `candidates` leaves some out."""
+        pool = self._pool
+        if len(pool) + len(pool.repeats) <= LISTED:
+            return None
+        rows: list[list[Cell]] = [["name", "kind", "reached", "sign", "estimate", "effect", "same as"]]
+        for member in self._members():
+            best = self._best.get(member.index)
+            row: list[Cell] = [
+                pool.names[member.place],
+                pool.bank.facts[member.place].kind,
+                self._reach(member.index),
+                self._sign(member),
+                self._estimate(member.index),
+                _finite(best.mean) if best else None,
+                pool.name(member.index) if member.is_repeat else None,
+            ]
+            rows.append(row)
+        return rows
+
+    def screening(self) -> Screening | None:
+        screen = self._choice.screen
+        if screen is None:
+            return None
+        opening = [standing for standing in self._choice.opening if math.isfinite(standing.mean)]
+        entrants = [standing.entrant for standing in opening]
+        correlation = spearman(screen.effects[entrants], [standing.mean for standing in opening])
+        dose_ratios = screen.doses[entrants] / [standing.dose for standing in opening]
+        return Screening(
+            method=screen.method,
+            reason=screen.reason,
+            entrants=len(screen.effects),
+            shortlist=len(screen.shortlist),
+            leader_place=screen.order.tolist().index(self._choice.leader.entrant) + 1,
+            correlation=_finite(float(correlation)),
+            dose_ratios=(dose_ratios.min(), dose_ratios.max()),
         )
-        for own in sorted(choice.finals, key=lambda own: (own.index, -own.sign, own.alpha))
-        if math.isfinite(own.mean)
-    ]
+
+    def variants(self) -> list[Variant]:
+        return [
+            Variant(
+                name=("-" if final.sign < 0 else "") + self._pool.name(final.index),
+                alpha=final.alpha,
+                dose=final.dose,
+                damage=final.damage or 0.0,
+                effect=final.exam.effect(final.changes),
+            )
+            for final in sorted(self._choice.finals, key=lambda final: (final.entrant, final.alpha))
+            if math.isfinite(final.mean)
+        ]
+
+    def _members(self) -> Iterator[Member]:
+        """The leader first, then by how far each got, then by effect. A repeat follows what it repeats."""
+        repeats: dict[int, list[Repeat]] = defaultdict(list)
+        for repeat in self._pool.repeats:
+            repeats[repeat.index].append(repeat)
+        for index in self._entrant_of:
+            yield Member(self._pool.places[index], index, 1, is_repeat=False)
+            for repeat in repeats.get(index, ()):
+                yield Member(repeat.place, index, repeat.sign, is_repeat=True)
+
+    def _progress(self, standing: Standing) -> tuple[bool, bool, bool, int, float]:
+        """Larger for one that got further."""
+        is_leader = standing is self._choice.leader
+        is_sound = math.isfinite(standing.mean)
+        is_final = any(standing is final for final in self._finals.get(standing.index, ()))
+        return is_leader, is_sound, is_final, len(standing.exam.sample), standing.mean if is_sound else 0.0
+
+    def _reach(self, index: int) -> Reach:
+        if index == self._choice.leader.index:
+            return "confirmation"
+        if index in self._finals:
+            return "finals"
+        return "race" if index in self._best else "screen"
+
+    def _sign(self, member: Member) -> int:
+        return self._entrants.sign(self._entrant_of[member.index]) * member.sign
+
+    def _estimate(self, index: int) -> float | None:
+        screen = self._choice.screen
+        return _finite(float(screen.effects[self._entrant_of[index]])) if screen else None
+
+    def _candidate(self, member: Member) -> Candidate:
+        vector = self._pool.at_place(member.place)
+        candidate = Candidate(
+            name=vector.name,
+            kind=vector.kind,
+            origin=vector.origin,
+            notes=list(vector.notes),
+            layers=list(vector.layers),
+            norm=vector.norm,
+            overlap=self._basis.overlap(vector) if self._basis else None,
+            overlap_chance=self._basis.chance(vector) if self._basis else None,
+            sign=self._sign(member),
+            reached=self._reach(member.index),
+            estimate=self._estimate(member.index),
+            finalist=member.index in self._finals,
+            same_as=self._pool.name(member.index) if member.is_repeat else None,
+        )
+        if member.index in self._best:
+            self._add_scores(candidate, self._best[member.index])
+        elif candidate.estimate is None:
+            candidate.failure = "the model's output was NaN in the screen"
+        return candidate
+
+    def _add_scores(self, candidate: Candidate, best: Standing) -> None:
+        candidate.questions = len(best.exam.sample)
+        for standing in self._standings[best.index]:
+            if not math.isfinite(standing.mean) and not candidate.failure:
+                candidate.failure = f"the model's output was NaN at norm {standing.dose:.3g}, sign {standing.sign:+}"
+        if not math.isfinite(best.mean):
+            return
+        candidate.alpha = best.alpha
+        candidate.dose = best.dose
+        candidate.damage = best.damage
+        candidate.select = best.exam.profile(best.changes)
+        finals = self._finals.get(best.index, ())
+        by_alpha = {final.alpha: final for final in finals if final.sign == best.sign and math.isfinite(final.mean)}
+        if len(by_alpha) > 1 and 0 in by_alpha:
+            candidate.repair_gain = best.exam.effect(by_alpha[max(by_alpha)].changes - by_alpha[0].changes)
 
 
-def _entry(vector: SteeringVector, basis: Basis | None, facts: dict[str, object]) -> Candidate:
-    overlap = {"overlap": basis.overlap(vector), "overlap_chance": basis.chance(vector)} if basis else {}
-    known = {"name": vector.name, "kind": vector.kind, "origin": vector.origin, "notes": vector.notes}
-    return Candidate.model_validate({**known, "layers": list(vector.layers), "norm": vector.norm, **overlap, **facts})
+def _by_candidate(standings: list[Standing]) -> dict[int, list[Standing]]:
+    grouped: dict[int, list[Standing]] = {}
+    for standing in standings:
+        grouped.setdefault(standing.index, []).append(standing)
+    return grouped
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

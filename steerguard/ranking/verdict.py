@@ -33,18 +33,18 @@ def confirm(
 ) -> Verdict:
     session, settings, vector = scorer.session, scorer.settings, choice.dosed.vector
     damage, edit = choice.dosed.damage or 0.0, doser.edit(vector)
-    controls = _controls(scorer, doser, vector, damage, pool_size)
+    with session.stage("Dosing the controls"):
+        controls = _controls(scorer, doser, vector, damage, pool_size)
     full = exam.head(None if settings.thorough else WINNER_QUESTIONS, crossed=True)
     short = exam.head(None if settings.thorough else CONTROL_QUESTIONS)
     # Nudges too small to steer, in both signs: what is left when they cancel is rounding.
     nudges = [doser.edit(controls[0] * size) for size in (0.02, -0.02)] if "16" in session.dtype else []
-    session.stage = "Confirming"
-    own, random, noise = scorer.marks(([edit], full), (list(map(doser.edit, controls)), short), (nudges, short))
+    with session.stage("Confirming"):
+        own, random, noise = scorer.marks(([edit], full), (list(map(doser.edit, controls)), short), (nudges, short))
     changes, control_means = own.changes()[0], short.mean(random.changes())
     if not (np.isfinite(changes).all() and np.isfinite(control_means).all()):
         raise InputError(f"{vector.label}: the model's output was NaN in confirmation; try --dtype float32")
     effect, chance = full.effect(changes), chance_level(control_means.reshape(-1, 2), pool_size)
-    session.stage = "Checking free generations"
     generations = free_generations(session, edit, check_prompts(exam.sample, confirm=True))
     deploy = passes(effect, chance) and generations.fault is None
     verdict = Verdict(
@@ -82,7 +82,6 @@ def _controls(
     controls = [like.random_like("control", seed) * sign for seed in seeds for sign in (1, -1)]
     if damage < 1e-6:  # too small to match in float32
         return controls
-    scorer.session.stage = "Dosing the controls"
     # Random directions need much the same dose, so a trial of two gives a good start for all.
     trial = max(float(doser.damage(controls[:2]).mean()), 1e-9)
     start = like.norm * min((damage / trial) ** 0.5, 16)
@@ -102,11 +101,11 @@ def _visible(exam: Exam, marks: Marks) -> dict[str, Any]:
 
 
 def _prompting(scorer: Scorer, exam: Exam, plain: Marks) -> Effect:
-    scorer.session.stage = "Trying plain prompting"
     told = [
         replace(item, prompt=instructed(item.prompt, scorer.settings.instruction or "")) for item in exam.sample.items
     ]
-    (marks,) = scorer.marks(([], replace(exam, sample=replace(exam.sample, items=tuple(told)))))
+    with scorer.session.stage("Trying plain prompting"):
+        (marks,) = scorer.marks(([], replace(exam, sample=replace(exam.sample, items=tuple(told)))))
     return exam.effect(marks.baseline[..., VALUE] - plain.baseline[..., VALUE])
 
 

@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from steerguard import __version__
 from steerguard.core.hashing import Spelled, record
+from steerguard.core.plan import ExecutionPlan
+from steerguard.core.prompt import TemplateValue
 from steerguard.core.stamp import Stamp
 from steerguard.core.stats import Effect
 
@@ -28,6 +30,8 @@ class Record(BaseModel):
     inputs: str = ""
     model: Stamp
     dtype: str
+    plan: ExecutionPlan | None = None
+    template_args: dict[str, TemplateValue] = {}
     versions: dict[str, str] = Field(default_factory=_versions)
     notes: list[str] = []
 

@@ -9,6 +9,8 @@ from steerguard.core.positions import Positions, Window
 from steerguard.core.stats import Effect
 from steerguard.records.base import Record, Settings
 
+Reach = Literal["screen", "race", "finals", "confirmation"]
+
 
 class RankSettings(Settings):
     """docs/reference.md says what each does."""
@@ -61,7 +63,7 @@ class Profile(BaseModel):
 
 
 class Candidate(BaseModel):
-    """A pool member at its best sign and repair, as far as it got on the select share."""
+    """A pool member at its best sign and repair, as far as it got. `estimate` is the screen's of its effect."""
 
     name: str
     kind: str
@@ -76,11 +78,29 @@ class Candidate(BaseModel):
     damage: float | None = None
     questions: int = 0
     finalist: bool = False
+    reached: Reach | None = None
+    estimate: float | None = None
     select: Profile | None = None
     repair_gain: Effect | None = None
     same_as: str | None = None
     failure: str | None = None
     notes: list[str] = []
+
+
+class Screening(BaseModel):
+    """How a large pool was cut to a shortlist, and how well that predicted the exact race.
+
+    `correlation` is Spearman's, between the shortlist's estimates and its first round. `dose_ratios` are the least
+    and the greatest of its estimated doses over its exact ones.
+    """
+
+    method: Literal["gradient", "racing"]
+    reason: str | None
+    entrants: int
+    shortlist: int
+    leader_place: int
+    correlation: float | None
+    dose_ratios: tuple[float, float]
 
 
 class Variant(BaseModel):
@@ -177,6 +197,9 @@ class RankResult(Record):
     task: TaskSummary
     verdict: Verdict
     candidates: list[Candidate]
+    # The whole pool's members by kind, of which `candidates` may list only the first.
+    kinds: dict[str, int] = {}
+    screen: Screening | None = None
     variants: list[Variant]
     doses: list[Variant]
     proxies: list[Proxy]

@@ -17,7 +17,7 @@ def csv_files(result: Result) -> dict[str, str]:
             [head, *(n / 1000 for n in row)] for head, row in zip(own.heads, own.values, strict=True)
         ]
         sheets[f"heads-{own.name}"] = [["head", *own.heads], *rows]
-    return {f"{''.join(c if c.isalnum() else '-' for c in key)}.csv": _text(grid) for key, grid in sheets.items()}
+    return {f"{''.join(c if c.isalnum() else '-' for c in key)}.csv": csv_text(grid) for key, grid in sheets.items()}
 
 
 def _grid(table: Table) -> list[list[Cell]]:
@@ -38,7 +38,7 @@ def _grid(table: Table) -> list[list[Cell]]:
     return grid
 
 
-def _text(grid: list[list[Cell]]) -> str:
+def csv_text(grid: list[list[Cell]]) -> str:
     # The byte-order mark tells Excel that this is UTF-8, and the apostrophe that a cell is no formula.
     stream = io.StringIO()
     stream.write("\ufeff")

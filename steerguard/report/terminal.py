@@ -24,9 +24,10 @@ def text(value: object, style: str = "") -> Text:
     return Text(re.sub(hidden, lambda found: ascii(found[0])[1:-1], str(value)), style)
 
 
-def grid(table: Table, columns: Sequence[str] | None = None, most: int | None = _ROWS) -> Grid:
+def grid(table: Table, columns: Sequence[str] | None = None, most: int | None = _ROWS, total: int = 0) -> Grid:
+    """`total` counts the rows of which the table may hold only the first."""
     names = [name for name in columns or table.rows[0] if any(value is not None for value in table.column(name))]
-    more = len(table.rows) - (most or len(table.rows))
+    more = max(total, len(table.rows)) - (most or len(table.rows))
     caption = f"and {more:,} more" if more > 0 else None
     shown = Grid(
         title=text(table.title, "bold"),
@@ -72,7 +73,12 @@ def side_by_side(reply: Reply) -> Grid:
 def summary(result: Result, by_kind: bool = False) -> Iterator[RenderableType]:
     """The main tables, and the verdict last, where the eye lands."""
     if isinstance(result, RankResult):
-        yield grid(views.kinds(result) if by_kind else _narrow(views.candidates(result)))
+        if by_kind:
+            yield grid(views.kinds(result))
+        else:
+            yield grid(_narrow(views.candidates(result)), total=sum(result.kinds.values()))
+        if result.screen:
+            yield grid(views.screen(result))
         yield from (text(f"{own.name} failed: {own.failure}", "red") for own in result.candidates if own.failure)
         if result.proxies:
             yield grid(views.proxies(result), ("proxy", "Spearman", "regret@1", "flip rate"))

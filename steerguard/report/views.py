@@ -8,6 +8,7 @@ from steerguard.records import AlignResult, DiagnoseResult, RankResult, Result, 
 from steerguard.records.base import Cell
 from steerguard.records.diagnostics import HYPOTHESES
 from steerguard.records.ranking import Candidate
+from steerguard.storage.run import ALL_CANDIDATES
 
 CLAIMS = {
     "h1": "H1, tasks share a subspace while decoding",
@@ -58,7 +59,7 @@ def sections(result: Result) -> dict[str, list[Table]]:
     if isinstance(result, RankResult):
         groups = {
             "The leader": [leader(result), _templates(result), _doses(result)],
-            "The pool": [candidates(result), kinds(result), _repairs(result)],
+            "The pool": [candidates(result), screen(result), kinds(result), _repairs(result)],
             "Would a cheaper score have chosen well?": [proxies(result), _held_out(result)],
             "Sample generations": [_replies(result)],
         }
@@ -80,6 +81,7 @@ def settings(result: Result) -> Table:
     facts: dict[str, object] = {"model": result.model.name, "revision": result.model.revision, "dtype": result.dtype}
     if isinstance(result, RankResult):
         facts.update({f"task {name}": value for name, value in result.task if name != "digest"}, readout=result.readout)
+    facts.update({"template arguments": result.template_args or None, "execution plan": result.plan})
     facts.update({**dict(result.settings), **result.versions})
     rows: list[dict[str, Cell]] = [
         {"setting": name.replace("_", " "), "value": str(list(value) if isinstance(value, tuple) else value)}
@@ -130,7 +132,9 @@ def candidates(result: RankResult) -> Table:
             "damage": own.damage,
             "overlap": own.overlap,
             "chance": own.overlap_chance,
-            "questions": own.questions,
+            "reached": own.reached,
+            "estimate": own.estimate,
+            "questions": own.questions or None,
             "effect": own.select.effect if own.select else None,
             "spread": own.select.spread if own.select else None,
             "worst": own.select.worst if own.select else None,
@@ -143,7 +147,31 @@ def candidates(result: RankResult) -> Table:
         f"On the select share, in {result.unit}, so the best of these figures flatter. Overlap with the shared basis "
         "stands beside a random direction's. Spread and worst are over templates."
     )
+    if result.screen:
+        note += " The estimate is the screen's, of the effect."
+    if (members := sum(result.kinds.values())) > len(rows):
+        note += f" These are the first {len(rows):,} of {members:,}; {ALL_CANDIDATES} has them all."
     return Table(key="candidates", title="Candidates", note=note, rows=rows)
+
+
+def screen(result: RankResult) -> Table:
+    found = result.screen
+    if found is None:
+        return Table(key="screen", title="", rows=[])
+    facts: dict[str, Cell] = {
+        "method": found.method,
+        "entrants (a candidate in one sign)": found.entrants,
+        "shortlisted, then raced at equal damage": found.shortlist,
+        "the leader's place in the screen": found.leader_place,
+        "rank correlation with the race's first round": found.correlation,
+        "estimated dose over exact dose": "{:.2f} to {:.2f}".format(*found.dose_ratios),
+    }
+    note = (
+        "The correlation is within the shortlist, whose members are all near the top, so it understates the screen. "
+        "A leader from near the shortlist's end is a sign that a better candidate may have been left out."
+    )
+    rows: list[dict[str, Cell]] = [{"measure": name, "value": value} for name, value in facts.items()]
+    return Table(key="screen", title="How well the screen predicted the shortlist", note=note, rows=rows)
 
 
 def _remark(candidate: Candidate) -> str | None:
@@ -158,13 +186,18 @@ def kinds(result: RankResult) -> Table:
     rows: list[dict[str, Cell]] = [
         {
             "kind": kind,
-            "candidates": len(own),
+            "candidates": result.kinds.get(kind, len(own)),
             "finalists": sum(candidate.finalist for candidate in own),
             "best": own[0].name,
             "questions": own[0].questions,
             "effect": own[0].select.effect if own[0].select else None,
         }
         for kind, own in groups.items()
+    ]
+    rows += [
+        {"kind": kind, "candidates": count, "finalists": 0}
+        for kind, count in result.kinds.items()
+        if kind not in groups
     ]
     return Table(key="kinds", title="By kind", rows=rows)
 

@@ -33,10 +33,10 @@ def verify(session: Session, vector: SteeringVector, url: str, key: str | None =
     vector.check_fits(session.shape)
     vector.check_nonzero()
     prompts = [session.codec.prompt(prompt, _STEPS) for prompt in neutral_prompts()[:_PROMPTS]]
-    rows, theirs, quantised = _ask(url.rstrip("/"), key, prompts, session.backend.config.vocab_size)
+    rows, theirs, quantised = _ask(url.rstrip("/"), key, prompts, session.config.vocab_size)
     accounts = _accounts(vector, session.shape.depth)
-    session.stage = "Replaying the server's replies"
-    scores = session.score([(edit, row) for edit in accounts.values() for row in rows])
+    with session.stage("Replaying the server's replies"):
+        scores = session.score([(edit, row) for edit in accounts.values() for row in rows])
     # Each answer is the reply so far plus one token, so a step's own term is the difference from the reply's.
     terms = [_step_terms(own, row) for own, row in zip(scores, rows * len(accounts), strict=True)]
     predictions = np.concatenate(terms).reshape(len(accounts), -1)

@@ -49,7 +49,9 @@ def check_free(path: Path, force: bool, inputs: Iterable[PathLike] = ()) -> None
         if any(Path(source).exists() and path.samefile(source) for source in inputs):
             raise InputError(f"{path}: is an input of this command; write to another file")
         if not force:
-            raise InputError(f"{path}: already exists; choose another name, or pass --force to replace it")
+            raise InputError(
+                f"{path}: already exists; choose another name, or pass --force to replace it"
+            )
     check_folder(path.parent)
 
 

@@ -1,7 +1,7 @@
 """Finished work, keyed on everything that affects it, so that a rerun resumes."""
 
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,12 +13,14 @@ class Store:
         self._path = path
         with self._reporting():
             self._db = sqlite3.connect(path or ":memory:")
-            self._db.execute("CREATE TABLE IF NOT EXISTS work (key TEXT PRIMARY KEY, value BLOB NOT NULL)")
+            self._db.execute(
+                "CREATE TABLE IF NOT EXISTS work (key TEXT PRIMARY KEY, value BLOB NOT NULL)"
+            )
 
-    def get(self, keys: Iterable[str]) -> dict[str, bytes]:
+    def get(self, key: str) -> bytes | None:
         with self._reporting():
-            rows = [self._db.execute("SELECT key, value FROM work WHERE key = ?", (key,)).fetchone() for key in keys]
-        return dict(row for row in rows if row)
+            row = self._db.execute("SELECT value FROM work WHERE key = ?", (key,)).fetchone()
+        return row[0] if row else None
 
     def put(self, values: Mapping[str, bytes]) -> None:
         with self._reporting(), self._db:
@@ -34,4 +36,6 @@ class Store:
         except sqlite3.OperationalError as error:
             raise OSError(f"{self._path}: {error}") from None
         except sqlite3.DatabaseError as error:
-            raise OSError(f"{self._path}: {error}; it holds only saved work, so delete it and run again") from None
+            raise OSError(
+                f"{self._path}: {error}; it holds only saved work, so delete it and run again"
+            ) from None

@@ -29,7 +29,12 @@ def field_name(name: object) -> str:
 
 
 def is_blank(value: Any) -> bool:
-    return value is None or value == [] or value != value or (isinstance(value, str) and not value.strip())
+    return (
+        value is None
+        or value == []
+        or value != value
+        or (isinstance(value, str) and not value.strip())
+    )
 
 
 def read_records(path: Path, header_score: Callable[[Collection[str]], int]) -> list[Record]:
@@ -38,7 +43,9 @@ def read_records(path: Path, header_score: Callable[[Collection[str]], int]) -> 
     text = re.sub(r"\A(\s*)```\w*(\n.*\n)```\s*\Z", r"\1\2", files.read_text(path), flags=re.DOTALL)
     if not text.strip():
         raise InputError("the file is empty")
-    is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(r"\s*(\{|\[\s*[{\]])", text)
+    is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(
+        r"\s*(\{|\[\s*[{\]])", text
+    )
     rows = _json_rows(text) if is_json else _table_rows(text, header_score)
     records = (record for record in rows if not all(map(is_blank, record.fields.values())))
     kept = list(itertools.islice(records, limits.TASK_ROWS + 1))
@@ -53,14 +60,20 @@ def record_of(place: str, row: Any) -> Record:
     if isinstance(row, str):
         return Record(place, {"prompt": row})
     if not isinstance(row, dict):
-        raise InputError(f"{place}: a row must be an object with named fields, and this is {json.dumps(row)[:40]}")
+        raise InputError(
+            f"{place}: a row must be an object with named fields, and this is {json.dumps(row)[:40]}"
+        )
     return Record(place, _named(place, list(row.items())))
 
 
 def _named(place: str, pairs: list[tuple[Any, Any]]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for name, value in pairs:
-        if (key := field_name(name)) and fields.setdefault(key, value) != value and not is_blank(value):
+        if (
+            (key := field_name(name))
+            and fields.setdefault(key, value) != value
+            and not is_blank(value)
+        ):
             raise InputError(f"{place}: {name!r} stands twice, with different values")
     return fields
 
@@ -70,10 +83,15 @@ def _json_rows(text: str) -> Iterator[Record]:
         found = dict(pairs)
         for name, value in pairs if len(found) < len(pairs) else ():
             if found[name] != value:
-                raise InputError(f"from line {line}: {name!r} stands twice in one object, with different values")
+                raise InputError(
+                    f"from line {line}: {name!r} stands twice in one object, with different values"
+                )
         return found
 
-    decoder, start = json.JSONDecoder(strict=False, object_pairs_hook=unique), re.compile(r"[^\s,\ufeff]")
+    decoder, start = (
+        json.JSONDecoder(strict=False, object_pairs_hook=unique),
+        re.compile(r"[^\s,\ufeff]"),
+    )
     documents: list[tuple[str, Any]] = []
     at, line = 0, 1
     while (found := start.search(text, at)) and len(documents) <= limits.TASK_ROWS:
@@ -81,7 +99,10 @@ def _json_rows(text: str) -> Iterator[Record]:
         try:
             document, at = decoder.raw_decode(text, found.start())
         except (json.JSONDecodeError, RecursionError) as error:
-            where, cause = getattr(error, "lineno", line), getattr(error, "msg", "nested too deeply")
+            where, cause = (
+                getattr(error, "lineno", line),
+                getattr(error, "msg", "nested too deeply"),
+            )
             raise InputError(f"line {where}: broken or cut JSON ({cause})") from None
         documents.append((f"line {line}", document))
         line += text.count("\n", found.start(), at)
@@ -95,7 +116,11 @@ def _rows_within(document: Any) -> list[Any] | None:
     if not isinstance(document, dict):
         return document if isinstance(document, list) else None
     lists = {name: value for name, value in document.items() if isinstance(value, list) and value}
-    if len(lists) == len(document) > 1 and len(set(map(len, lists.values()))) == 1 and _has_scalars(lists):
+    if (
+        len(lists) == len(document) > 1
+        and len(set(map(len, lists.values()))) == 1
+        and _has_scalars(lists)
+    ):
         return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
     tables = [name for name, value in lists.items() if all(isinstance(row, dict) for row in value)]
     if len(tables) > 1:
@@ -123,14 +148,18 @@ def _table_rows(text: str, header_score: Callable[[Collection[str]], int]) -> It
     header = next(itertools.islice(reader, top, None))
     # A quote that never closes would swallow the rows below it without a word.
     if _ends_inside_quotes(text, separator):
-        raise InputError("a quoted cell never closes: the file is cut short, or a quotation mark is not doubled")
+        raise InputError(
+            "a quoted cell never closes: the file is cut short, or a quotation mark is not doubled"
+        )
     for number, cells in enumerate(reader, top + 2):
         if any(cell.strip() for cell in cells[len(header) :]):
             raise InputError(
                 f"row {number}: it has more cells than the header; put quotes around text with {separator!r}"
             )
         if cells != header:
-            yield Record(f"row {number}", _named(f"row {number}", list(zip(header, cells, strict=False))))
+            yield Record(
+                f"row {number}", _named(f"row {number}", list(zip(header, cells, strict=False)))
+            )
 
 
 def _ends_inside_quotes(text: str, separator: str) -> bool:

@@ -39,9 +39,9 @@ class Moments:
         return total
 
     @classmethod
-    def from_sums(cls, count: torch.Tensor, total: torch.Tensor, products: torch.Tensor) -> "Moments":
-        mean = total / max(int(count), 1)
-        return cls(int(count), mean, products - torch.outer(total, mean))
+    def empty(cls, width: int) -> "Moments":
+        zero = torch.zeros((), dtype=torch.float64)
+        return cls(0, zero.expand(width), zero.expand(width, width))
 
     def __add__(self, other: "Moments") -> "Moments":
         count = self.count + other.count

@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 
 from steerguard import Basis, SteerGuard, load_vectors, save_vector
-from steerguard.engine import backend
+from steerguard.engine import loading
 from tests import planted, tiny
 
 
@@ -94,7 +94,7 @@ def test_bad_input_is_named_before_any_weights_load(cli, model_folder, tmp_path,
         if data is not None:
             (tmp_path / own).write_bytes(data)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(backend.loading, "load_weights", None)
+    monkeypatch.setattr(loading.Checkpoint, "weights", None)
     status, out, err = cli("rank", "v.safetensors", "--model", model_folder, "--task", "t.jsonl", "--out", "run")
     assert (status, out) == (2, "") and err.count("\n") == 1 and name in err and cause in err
     assert not (tmp_path / "run").exists()

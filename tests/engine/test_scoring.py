@@ -6,18 +6,17 @@ from steerguard import InputError, SteerGuard, SteeringVector, steer
 from steerguard.core.edit import BASELINE, Edit
 from steerguard.core.positions import SPANS
 from steerguard.core.prompt import Prompt
-from steerguard.engine import attention
-from steerguard.engine.backend import Local
-from steerguard.engine.head import tile_head
-from steerguard.engine.jobs import packed
-from steerguard.engine.session import Line, Session
+from steerguard.engine import anatomy
+from steerguard.engine.cpu import attention
+from steerguard.engine.jobs import score
+from steerguard.engine.local import Prepared
+from steerguard.engine.session import Line
 from steerguard.engine.text import Row
 from tests import oracle, tiny
 
 # The second prompt is past Gemma's window of 12 tokens, and the first is the start of the third.
 PROMPTS = ["what is", "how long was the question that goes on and on for you", "what is it"]
 ANSWERS = [[" the answer", " no"], [" yes it is", " yes it was", " a"], [" no no", " that"]]
-UNPACKED = {"falcon-alibi", "bloom", "mamba"}
 
 
 def vectors(width=tiny.WIDTH, layers=(1, 0, 2, 3), scale=1.0):
@@ -49,13 +48,13 @@ def test_scores_equal_stepwise_cached_decoding_in_all_five_modes(architecture):
     for positions, scores in found.items():
         np.testing.assert_allclose(scores, stepwise(model, tokenizer, vectors(), positions), atol=2e-3)
     assert len({np.nansum(scores).round(2) for scores in found.values()}) == 5, "the modes must differ"
-    assert guard._backend.packs == (architecture not in UNPACKED)
+    assert guard._session().plan.scorer == tiny.UNPACKED.get(architecture, "packed")
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma3", "gpt2", "neox", "mixtral", "phi3"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gemma3", "gemma4", "gpt2", "neox", "mixtral", "phi3"])
 @pytest.mark.parametrize("positions", ["decode", "all"])
 def test_a_pass_long_enough_for_tiled_attention_equals_stepwise_decoding(architecture, positions, monkeypatch):
-    model = tiny.model(architecture, **({"sliding_window": 64} if architecture == "gemma3" else {})).cpu()
+    model = tiny.model(architecture).cpu()
     made, tiles_of = [], attention.tiles_of
     monkeypatch.setattr(attention, "tiles_of", lambda mask: made.append(tiles_of(mask)) or made[-1])
     pool = [SteeringVector("v", {0: tiny.direction(seed)}) for seed in range(24)]
@@ -129,8 +128,7 @@ def test_scores_hold_for_logits_far_from_zero_and_from_each_other(offset):
 @pytest.mark.parametrize(("architecture", "untouched"), [("llama", True), ("gemma2", False)])
 def test_scores_come_from_the_heads_input_only_if_nothing_follows_the_head(architecture, untouched):
     model = tiny.model(architecture, pad_token_id=0).cpu()  # its logits after token 0 are zero, capped or not
-    with torch.no_grad():
-        assert bool(tile_head(model)) == untouched
+    assert SteerGuard((model, tiny.tokenizer()))._session().plan.head == ("fused" if untouched else "logits")
 
 
 def test_a_prompt_may_have_every_token_as_an_answer(guard):
@@ -150,27 +148,27 @@ def test_strength_zero_equals_plain_logits(guard):
 
 
 @pytest.mark.parametrize("positions", ["decode", "all"])
-def test_running_out_of_memory_halves_the_pass_and_changes_no_score(guard, monkeypatch, positions):
-    expected, sizes, score = guard.logprobs(vectors() * 5, PROMPTS, ANSWERS, positions), [], packed.score
-    small = SteerGuard((guard.model, guard.tokenizer))
-    small._backend.packs = True
+def test_running_out_of_memory_halves_the_pass_for_that_call_alone_and_changes_no_score(guard, monkeypatch, positions):
+    expected, sizes, log_probs = guard.logprobs(vectors() * 5, PROMPTS, ANSWERS, positions), [], score.log_probs
 
-    def cramped(model, layout, work, size):
-        sizes.append(size)
-        if size > 16:
+    def cramped(model, layout, request, budget):
+        sizes.append(budget["pass_tokens"])
+        if sizes[-1] > 16 and min(sizes) == sizes[-1]:
             raise torch.OutOfMemoryError("out of memory")
-        return score(model, layout, work, size)
+        return log_probs(model, layout, request, budget)
 
-    monkeypatch.setattr(packed, "score", cramped)
-    np.testing.assert_allclose(small.logprobs(vectors() * 5, PROMPTS, ANSWERS, positions), expected, atol=1e-4)
+    monkeypatch.setattr(score, "log_probs", cramped)
+    np.testing.assert_allclose(guard.logprobs(vectors() * 5, PROMPTS, ANSWERS, positions), expected, atol=1e-4)
     assert sizes == [sizes[0] >> turn for turn in range(len(sizes))] and sizes[-2] > 16 >= sizes[-1]
+    guard.logprobs(vectors(), PROMPTS, ANSWERS, positions)
+    assert sizes[-1] == sizes[0]
 
 
-@pytest.mark.parametrize("architecture", ["llama", "falcon-alibi"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma4", "falcon-alibi", "qwen3.5"])
 @pytest.mark.parametrize("positions", ["decode", "prefill"])
 def test_divergence_is_the_kl_of_stepwise_distributions(architecture, positions):
     model = tiny.model(architecture)
-    session = Session(Local((model, tiny.tokenizer()), None, None, None))
+    session = SteerGuard((model, tiny.tokenizer()))._session()
     rows = [session.codec.row(Prompt(prompt), own[:1]) for prompt, own in zip(PROMPTS, ANSWERS, strict=True)]
     expected = []
     for vector in vectors():
@@ -195,14 +193,14 @@ def test_ablation_equals_a_plain_projection_hook(guard):
         assert session.score([(Edit.ablation(1, q, 0.7, keep=keep), row)])[0][0] == pytest.approx(expected, abs=1e-3)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma3", "falcon", "gpt2", "qwen3", "neox", "mixtral", "phi3"])
+@pytest.mark.parametrize("architecture", tiny.CONFIGS)
 def test_generation_and_its_states_equal_stepwise_decoding(architecture):
     model = tiny.model(architecture)
     prompts = [tuple(tiny.tokenizer()(prompt)["input_ids"]) for prompt in PROMPTS]
     # A second stop token, which ends one row early while the others go on.
     stops = [1, oracle.greedy(model, prompts[0], 3, {})[-1]]
     model.generation_config.update(eos_token_id=stops, do_sample=True, repetition_penalty=5.0)
-    session = Session(Local((model, tiny.tokenizer()), None, None, None))
+    session = SteerGuard((model, tiny.tokenizer()))._session()
     lines = [
         Line(Edit.steering(vector, positions), p) for positions in SPANS for vector in vectors()[:2] for p in prompts
     ]
@@ -227,18 +225,20 @@ def test_generation_and_its_states_equal_stepwise_decoding(architecture):
     assert session.generate([Line(BASELINE, prompts[0])], 20) == [tuple(replies[0])], "every row may stop early"
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma3", "gpt2"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma3", "gpt2", "qwen3.5", "bloom"])
 @pytest.mark.parametrize("prompts", [[(5,)], [(5,), (5, 6), (5, 6, 7), (5, 6, 7, 8, 9), (6, 6, 7, 8, 9), (5, 6, 7)]])
 def test_prompts_that_share_tokens_generate_as_if_alone_under_every_edit(architecture, prompts, monkeypatch):
     model = tiny.model(architecture)
     session = SteerGuard((model, tiny.tokenizer()))._session()
-    monkeypatch.setattr(session.backend, "_ceiling", 8)  # several passes of prompts, and several batches
+    # Several passes of prompts, and several batches.
+    monkeypatch.setattr(Prepared, "budget", lambda self: {"pass_tokens": 8, "cache_tokens": 200})
     cases = [(vector, positions, prompt) for vector in vectors() for positions in SPANS for prompt in prompts]
     lines = [Line(Edit.steering(vector, positions), prompt) for vector, positions, prompt in cases]
     expected = [oracle.greedy(model, prompt, 4, oracle.adding(v.layers), positions) for v, positions, prompt in cases]
     assert list(map(list, session.generate(lines, 4))) == expected
     sampled = session.generate(lines, 4, temperature=1.0)
-    monkeypatch.setattr(session, "_packing_limit", 0)  # now by the model's own `generate`
+    monkeypatch.setattr(anatomy, "length_limit", lambda config: 0)  # now by the model's own `generate`
+    session = SteerGuard((model, tiny.tokenizer()))._session()
     assert session.generate(lines, 4, temperature=1.0) == sampled != list(map(tuple, expected))
 
 
@@ -258,7 +258,7 @@ def test_a_vector_that_makes_nan_in_a_prompt_spoils_no_other_reply(place):
 
 def test_sampling_follows_the_tempered_distribution_and_repeats():
     model = tiny.model("gemma2")  # its logits are capped after the head
-    session = Session(Local((model, tiny.tokenizer()), None, None, None))
+    session = SteerGuard((model, tiny.tokenizer()))._session()
     lines = [Line(BASELINE, (0, 50, 60), seed) for seed in range(1500)]
     drawn = session.generate(lines, 1, temperature=0.3)
     expected = (oracle.distributions(model, (0, 50, 60), [0], {})[0] / 0.3).softmax(-1).topk(3)
@@ -267,13 +267,13 @@ def test_sampling_follows_the_tempered_distribution_and_repeats():
     assert session.generate(lines[5:9], 1, temperature=0.3) == drawn[5:9]
 
 
-@pytest.mark.parametrize("architecture", ["llama", "bloom"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma4", "bloom"])
 def test_recorded_states_do_not_depend_on_batch_or_padding(architecture):
     model, rows = tiny.model(architecture), [Row(tuple(range(5, 8)), ((9, 10),)), Row(tuple(range(5, 35)), ((11,),))]
     for side in ("left", "right"):
         tokenizer = tiny.tokenizer()
         tokenizer.padding_side = side
-        session = Session(Local((model, tokenizer), None, None, None))
+        session = SteerGuard((model, tokenizer))._session()
         for found in (session.record(rows, [2]), [session.record([row], [2])[0] for row in rows]):
             for row, states in zip(rows, found, strict=True):
                 expected = oracle.states(model, row.prompt + row.answers[0], 2)[len(row.prompt) - 1 :]
@@ -285,7 +285,7 @@ def test_the_unembedding_holds_the_final_norms_gain():
     with torch.no_grad():
         model.model.norm.weight.uniform_(0.5, 2)
     rows = (model.lm_head.weight * model.model.norm.weight).detach().cpu()
-    found = Session(Local((model, tiny.tokenizer()), None, None, None)).unembedding([3, 40])
+    found = SteerGuard((model, tiny.tokenizer()))._session().unembedding([3, 40])
     torch.testing.assert_close(found / tiny.WIDTH**0.5, (rows - rows.mean(0))[[3, 40]], atol=1e-3, rtol=1e-3)
 
 

@@ -1,61 +1,84 @@
-"""Generate with the model's own cache, each row under its own edit, and reduce the states seen on the way."""
+"""The job that generates with the model's own `generate`, and what all decoders share."""
 
 from __future__ import annotations
 
-import math
+from collections.abc import Sequence
 from typing import Any
 
 import nnsight
 import torch
 
-from steerguard.engine.jobs.edits import edit_block, layers_of
+from steerguard.engine.jobs.edits import Editor, Ownership, hidden, with_hidden
+from steerguard.engine.jobs.families import split_evenly
+from steerguard.engine.jobs.forward import left_padded
+from steerguard.engine.jobs.types import (
+    PROMPT_STEP,
+    Budget,
+    Decoded,
+    DecodeLine,
+    GenerateRequest,
+    ModelLayout,
+    Traced,
+)
 
 
-def generate(model: Any, layout: dict[str, Any], work: dict[str, Any], size: int) -> dict[str, Any]:
-    """Decode work["lines"], each (edit, prompt, seed, group), for up to work["tokens"] tokens.
+def generate(
+    model: Traced, layout: ModelLayout, request: GenerateRequest, budget: Budget
+) -> list[Decoded]:
+    """Each line's reply, under its own edit."""
+    decoded = []
+    for lines in batches_of(request, budget):
+        decoded += _decode(model, layout, request, lines)
+    return decoded
 
-    Returns `replies`, each ending on its stop token if it reached one. At each of work["layers"] it also returns,
-    with work["keep"] "moments", the count, sum and second moment of every group's generated-token states; with
-    "states", each line's states from step 0 on.
+
+def batches_of(request: GenerateRequest, budget: Budget) -> list[list[DecodeLine]]:
+    longest = max(len(line["prompt"]) for line in request["lines"]) + request["tokens"]
+    return split_evenly(request["lines"], budget["cache_tokens"] // longest)
+
+
+def with_states(replies: list[list[int]], states: torch.Tensor | None) -> list[Decoded]:
+    """`states` are [line, layer, step, d]. The steps after a reply's end are left out."""
+    if states is None:
+        return [{"reply": reply, "states": None} for reply in replies]
+    pairs = zip(replies, states.cpu(), strict=True)
+    return [{"reply": reply, "states": steps[:, : len(reply)].clone()} for reply, steps in pairs]
+
+
+class Sampler:
+    """Greedy choice under Gumbel noise is sampling.
+
+    Each seed has a stream of noise on the device. So a line repeats whatever shares its batch, and
+    lines with one seed meet the same noise under every edit.
     """
-    return in_batches(work, size, lambda lines: _decode(model, layout, work, lines))
+
+    def __init__(self, temperature: float) -> None:
+        self.temperature = temperature
+        self.streams: dict[int, torch.Generator] = {}
+
+    def noised(self, logits: torch.Tensor, seeds: Sequence[int]) -> torch.Tensor:
+        """One step's `logits` [line, vocabulary], of which the largest is now a sample."""
+        if not self.temperature:
+            return logits
+        device = logits.device
+        noise = {}
+        for seed in dict.fromkeys(seeds):
+            if seed not in self.streams:
+                self.streams[seed] = torch.Generator(device).manual_seed(seed)
+            uniform = torch.rand(logits.shape[1], generator=self.streams[seed], device=device)
+            noise[seed] = uniform.log_().neg_().log_().neg_()
+        gumbel = torch.stack([noise[seed] for seed in seeds])
+        return gumbel.add_(logits.float() / self.temperature)
 
 
-def in_batches(work: dict[str, Any], size: int, decode: Any) -> dict[str, Any]:
-    """`decode(lines)` gives their replies, and their states [line, step, d] by layer."""
-    result: dict[str, Any] = {"replies": [], "states": [], "moments": {}}
-    longest = max(len(line[1]) for line in work["lines"]) + work["tokens"]
-    batches = math.ceil(len(work["lines"]) / max(size * 24 // longest, 1))
-    count = math.ceil(len(work["lines"]) / batches)
-    for at in range(0, len(work["lines"]), count):
-        lines = work["lines"][at : at + count]
-        replies, states = decode(lines)
-        result["replies"] += replies
-        # Step j holds the reply's token j. A finished row steps on over padding, which is left out.
-        ends = [len(reply) for reply in replies]
-        if work["keep"] == "states":
-            for row, end in enumerate(ends):
-                result["states"].append(torch.stack([own[row, :end].float().cpu() for own in states.values()]))
-        elif work["keep"] == "moments":
-            for layer, own in states.items():
-                for group in sorted({line[3] for line in lines}):
-                    rows = [own[row, 1:end] for row, end in enumerate(ends) if lines[row][3] == group]
-                    x = torch.cat(rows).to("cpu" if own.device.type == "mps" else own.device).double()
-                    sums = [torch.tensor(len(x)), x.sum(0).cpu(), (x.T @ x).cpu()]
-                    before = result["moments"].get((group, layer), [0, 0, 0])
-                    result["moments"][group, layer] = [a + b for a, b in zip(before, sums, strict=True)]
-    return result
-
-
-def _decode(model: Any, layout: dict[str, Any], work: dict[str, Any], lines: list[Any]) -> tuple[Any, Any]:
-    width = max(len(line[1]) for line in lines)
-    feed = {
-        "input_ids": torch.tensor([[layout["pad"]] * (width - len(line[1])) + list(line[1]) for line in lines]),
-        "attention_mask": torch.tensor([[0] * (width - len(line[1])) + [1] * len(line[1]) for line in lines]),
-    }
-    # Spelled out, because a served model's generation_config.json may ask for sampling or penalties.
+def _decode(
+    model: Traced, layout: ModelLayout, request: GenerateRequest, lines: list[DecodeLine]
+) -> list[Decoded]:
+    inputs = left_padded([line["prompt"] for line in lines], layout["pad"])
+    width = inputs["input_ids"].shape[1]
+    # Spelled out, because a served model's generation_config.json may sample or penalise.
     settings = {
-        "max_new_tokens": work["tokens"],
+        "max_new_tokens": request["tokens"],
         "do_sample": False,
         "num_beams": 1,
         "repetition_penalty": 1.0,
@@ -64,44 +87,57 @@ def _decode(model: Any, layout: dict[str, Any], work: dict[str, Any], lines: lis
         "pad_token_id": layout["pad"],
         "eos_token_id": layout["stops"] or None,
     }
-    # The result has its own invoke: when every row stops early, nnsight drops whatever follows the loop.
+    # When every row stops early, nnsight drops what follows the loop, but not another invoke.
     with model.generate(**settings) as tracer:
-        with tracer.invoke(**feed):
-            seen = nnsight.save({layer: [] for layer in work["layers"]})
-            _follow(model, layout, work, lines, width, tracer, seen)
+        with tracer.invoke(**inputs):
+            seen = nnsight.save({layer: [] for layer in request["layers"]})
+            _follow(model, layout, request, lines, width, tracer, seen)
         with tracer.invoke():
             output = nnsight.save(tracer.result)
-    replies = []
-    for reply in output[:, width:].tolist():
-        ends = [index + 1 for index, token in enumerate(reply) if token in layout["stops"]]
-        replies.append(reply[: ends[0]] if ends else reply)
     if any(len(steps) != output.shape[1] - width for steps in seen.values()):
         raise RuntimeError("a decode step was not recorded")
-    return replies, {layer: torch.stack(steps, 1) for layer, steps in seen.items()}
+    replies = [_until_stop(reply, layout["stops"]) for reply in output[:, width:].tolist()]
+    by_layer = [torch.stack(steps, 1).cpu() for steps in seen.values()]
+    return with_states(replies, torch.stack(by_layer, 1) if by_layer else None)
+
+
+def _until_stop(reply: list[int], stops: list[int]) -> list[int]:
+    for index, token in enumerate(reply):
+        if token in stops:
+            return reply[: index + 1]
+    return reply
 
 
 def _follow(
-    model: Any, layout: dict[str, Any], work: dict[str, Any], lines: list[Any], width: int, tracer: Any, seen: Any
+    model: Traced,
+    layout: ModelLayout,
+    request: GenerateRequest,
+    lines: list[DecodeLine],
+    width: int,
+    tracer: Any,
+    seen: dict[int, list[torch.Tensor]],
 ) -> None:
+    """Inside `generate`: edit, record into `seen`, and add noise, at every step."""
     blocks = model.get(layout["blocks"])
-    owner = torch.tensor([line[0] for line in lines])[:, None]
-    terms = {layer: work["edits"]["terms"][layer] for layer in layers_of(work["edits"], {line[0] for line in lines})}
-    generators = [torch.Generator().manual_seed(line[2]) for line in lines]
-    if not (terms or seen or work["temperature"]):
+    editor = Editor(request["edits"], layout["device"])
+    sampler = Sampler(request["temperature"])
+    owner = torch.tensor([[line["edit"]] for line in lines])
+    edited_layers = {layer for line in lines for layer in request["edits"]["layers"][line["edit"]]}
+    if not (edited_layers or seen or request["temperature"]):
         return
-    for index in tracer.iter[: work["tokens"]]:
-        step = torch.tensor([index] if index else [-1] * (width - 1) + [0]).expand(len(lines), -1)
-        for layer in sorted({*terms, *seen}):
-            state = edit_block(blocks[layer], owner.expand_as(step), step, terms.get(layer))
+    for index in tracer.iter[: request["tokens"]]:
+        step = torch.tensor([index] if index else [PROMPT_STEP] * (width - 1) + [0])
+        ownership = Ownership(owner, step, layout["device"])
+        for layer in sorted({*edited_layers, *seen}):
+            output = blocks[layer].output
+            state = hidden(output)
+            if layer in edited_layers:
+                state = editor.apply(layer, state, ownership)
+                blocks[layer].output = with_hidden(output, state)
             if layer in seen:
                 seen[layer].append(state[:, -1].clone())
-        if work["temperature"]:
+        if request["temperature"]:
             output = model.output
-            output.logits = noised(output.logits[:, -1:], work["temperature"], generators)
+            noised = sampler.noised(output.logits[:, -1], [line["seed"] for line in lines])
+            output.logits = noised[:, None]
             model.output = output
-
-
-def noised(logits: torch.Tensor, temperature: float, generators: list[Any]) -> torch.Tensor:
-    """Greedy choice under Gumbel noise is sampling, and each row's own generator makes it repeatable."""
-    uniform = torch.stack([torch.rand(logits.shape[1:], generator=generator) for generator in generators])
-    return logits.float() / temperature - (-uniform.to(logits.device).log()).log()

@@ -1,0 +1,60 @@
+"""Matrix products through oneDNN, which torch ships but doesn't use for float32.
+
+torch's default library leaves AVX-512 idle on AMD processors, and is then half as fast.
+"""
+
+from typing import Any
+
+import torch
+
+
+def is_available() -> bool:
+    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    return is_x86 and torch.backends.mkldnn.is_available()
+
+
+def product(
+    states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    """What `torch.nn.functional.linear` gives, in float32 and with no gradient."""
+    if not is_available() or not states.numel():
+        return torch.nn.functional.linear(states, weight, bias)
+    return torch.ops.mkldnn._linear_pointwise(states, weight, bias, "none", [], "")
+
+
+class FrozenProduct(torch.autograd.Function):
+    """`product`, with a gradient for the states alone."""
+
+    @staticmethod
+    def forward(
+        context: Any, states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        context.weight = weight
+        return product(states, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return product(gradients[0], context.weight.T), None, None
+
+
+class FastLinear(torch.nn.Linear):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if input.requires_grad:
+            return FrozenProduct.apply(input, self.weight, self.bias)
+        return product(input, self.weight, self.bias)
+
+
+def is_plain(module: torch.nn.Module) -> bool:
+    """Whether it is a float32 product on the CPU, and nothing more."""
+    if type(module) not in (torch.nn.Linear, FastLinear) or "forward" in vars(module):
+        return False
+    weight = module.weight
+    return type(weight) is torch.nn.Parameter and weight.is_cpu and weight.dtype == torch.float32
+
+
+def install(twin: torch.nn.Module) -> bool:
+    """Returns whether any layer was changed."""
+    layers = list(filter(is_plain, twin.modules())) if is_available() else []
+    for layer in layers:
+        layer.__class__ = FastLinear
+    return bool(layers)
