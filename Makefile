@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Pinned for development only: the package itself takes a range.
-TORCH := torch==2.13.0
+TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint test-slow test-remote bench
+.PHONY: demo test lint test-slow test-remote bench gpu
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -31,3 +31,8 @@ test-remote: .venv/ready
 
 bench: .venv/ready
 	$(BIN)/python -m evals.bench
+	$(BIN)/python -m evals.calls
+
+gpu: .venv/ready
+	$(BIN)/python -m evals.gpu
+	$(BIN)/pytest

@@ -1,23 +1,30 @@
 """Speed, each figure a ratio to a baseline measured in the same run."""
 
+from functools import partial
 from typing import Any
 
 import torch
-import transformers
 
-from evals.common import machine, markdown, parser, random_vectors, seconds
+from evals.common import BASELINE, last_json, machine, markdown, parser, random_vectors, run_python, seconds
+from evals.operations import Counter, product_rates
 from steerguard import Moments, SteerGuard, fit_subspace, load_task, steer
+from steerguard.core.bank import CandidateBank
+from steerguard.core.edit import BASELINE as UNSTEERED
+from steerguard.core.edit import Edit
+from steerguard.core.prompt import Prompt
 from steerguard.engine.anatomy import blocks_path
+from steerguard.engine.session import Line
 from steerguard.ranking.pool import Pool
 from steerguard.ranking.protocol import SELECT_QUESTIONS, choose
 from steerguard.records.ranking import RankSettings
-from steerguard.runs import working
+from steerguard.storage.store import Store
 from steerguard.subspace import Spectrum
-from steerguard.tasks.embedded import demo_rows, neutral_prompts
+from steerguard.tasks.embedded import demo_rows, neutral_prompts, suite
 from steerguard.tasks.labels import Split
 
 Rows = list[dict[str, Any]]
 VECTORS, PROMPTS, TOKENS = 256, 16, 85
+NEW_TOKENS = 32
 
 
 def row(what: str, ours: float, baseline: str, theirs: float, target: str) -> dict[str, Any]:
@@ -66,31 +73,80 @@ def logprobs(guard: SteerGuard) -> Rows:
     print(f"Packed and stepwise scores differ by {gap:.1e} nats.")
 
     # What any method must compute: each prompt once, and each branch through the upper blocks and the head.
-    per_block = 2 * sum(weight.numel() for weight in blocks[0].parameters() if weight.ndim > 1)
-    length, width, upper = ids.shape[1], guard.shape.width, len(blocks) - layer - 1
-    prompt = length * len(blocks) * (per_block + 2 * length * width)
-    branch = upper * (per_block + 4 * length * width) + 2 * model.get_output_embeddings().weight.numel()
-    side = 2048 if model.device.type == "cpu" else 8192
-    square = torch.randn(side, side, dtype=model.dtype, device=model.device)
-    rate = 2 * side**3 / seconds(lambda: square @ square, 10)
-    bound = PROMPTS * (prompt + VECTORS * branch) / rate
-    return [
-        row("logprobs", ours, "a batched prefill and a cached step per vector (4 timed)", theirs, "60×"),
-        row("logprobs", ours, f"its operation count at {rate / 1e9:,.0f} GFLOP/s", bound, "80%"),
-    ]
+    counter, length = Counter.of(model), ids.shape[1]
+    operations = PROMPTS * (counter.reading(length) + VECTORS * counter.answering(1, layer, length))
+    rows = [row("logprobs", ours, "a batched prefill and a cached step per vector (4 timed)", theirs, "60×")]
+    for library, rate in product_rates(model).items():
+        bound = f"its operation count at {library}'s {rate / 1e9:,.0f} GFLOP/s"
+        rows.append(row("logprobs", ours, bound, operations / rate, "80%"))
+    return rows
+
+
+def architectures(guard: SteerGuard) -> Rows:
+    """256 vectors on 2 prompts of 256 tokens. The baseline's cost is linear in the vectors, so it scores 16."""
+    rows = []
+    for name in ("Gemma 3", "Qwen3.5"):
+        words = ("-m", "evals.architectures", name, "--model", guard.tokenizer.name_or_path)
+        ours = last_json(run_python(*words))
+        theirs = last_json(run_python(*words, "--vectors", 16, baseline=True))
+        gap = max(abs(a - b) for a, b in zip(ours["first"], theirs["first"], strict=True))
+        print(f"{name}: scores differ from the baseline's by {gap:.1e} nats.")
+        scaled = theirs["seconds"] * VECTORS / 16
+        rows.append(row(f"logprobs, {name}", ours["seconds"], f"{BASELINE} (16 of 256 timed)", scaled, "10×"))
+    return rows
+
+
+def long_prompts(guard: SteerGuard) -> Rows:
+    """Peak memory by a prompt's length, up to the limit, on a model of width 32."""
+    for tokens in (256, 8192, 16_384, 32_760):
+        words = ("-m", "evals.architectures", "narrow", "--model", guard.tokenizer.name_or_path)
+        finished = run_python(*words, "--tokens", tokens, "--prompts", 1, "--vectors", 16)
+        print(f"A prompt of {tokens:,} tokens peaks at {finished.peak_bytes / 1e9:.2f} GB.")
+    return []
+
+
+def batches(guard: SteerGuard) -> Rows:
+    """32 tokens in each of 256 rows, every one under its own vector: with one prompt, and with a prompt each."""
+    model, session = guard.model, guard._session()
+    edits = list(map(Edit.steering, random_vectors(VECTORS, guard.shape.depth // 2, guard.shape.width)))
+    texts = [item.prompt.text for task in suite().values() for item in task.items]
+    short = sorted(set(texts), key=lambda text: (len(text), text))[:VECTORS]
+    cases = {"one prompt": [neutral_prompts()[0].text] * VECTORS, "256 prompts": short}
+    # Every row is made to run to the end on both sides, so that they do the same work.
+    session.runner.findings.layout["stops"] = []
+    rows = []
+    for name, chosen in cases.items():
+        prompts = [session.codec.prompt(Prompt(text)) for text in chosen]
+        steered = [Line(edit, prompt) for edit, prompt in zip(edits, prompts, strict=True)]
+        plain = [Line(UNSTEERED, prompt) for prompt in prompts]
+        padded = guard.tokenizer.pad({"input_ids": list(map(list, prompts))}, padding_side="left", return_tensors="pt")
+        settings = {"do_sample": False, "min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
+        theirs = seconds(partial(model.generate, **padded.to(model.device), **settings))
+        pairs = [
+            [seconds(partial(session.generate, lines, NEW_TOKENS)) for lines in (steered, plain)] for _ in range(2)
+        ]
+        ours, unsteered = map(min, zip(*pairs, strict=True))
+        what = f"256 vectors generate, {name}"
+        rows.append(row(what, ours, "the same rows unsteered", unsteered, "90%"))
+        rows.append(row(what, ours, "transformers' generate, unsteered", theirs, "2×"))
+    session.runner.findings.layout["stops"] = session.runner.backend.stops
+    return rows
 
 
 def choice(guard: SteerGuard) -> Rows:
-    """Dosing, racing and the finals for 64 vectors in both signs, against scoring each on the same 60 questions."""
+    """Screening, dosing, racing and the finals for 64 vectors in both signs, against scoring each on the same 60 questions."""
     from steering_vectors import SteeringVector
 
     model, tokenizer, layer = guard.model, guard.tokenizer, guard.shape.depth // 2
     task, vectors = load_task(demo_rows()), random_vectors(64, layer, guard.shape.width)
-    basis, pool, session = guard.fit([layer]), Pool.of(vectors, guard.shape, True, True), guard._session()
+    basis, pool, session = (
+        guard.fit([layer]),
+        Pool.of(CandidateBank(vectors), guard.shape, True, True),
+        guard._session(),
+    )
 
     def chosen(settings: RankSettings) -> float:
-        with working(None, "", False) as session.store:
-            return seconds(lambda: choose(session, task, pool, None, settings, basis))
+        return seconds(lambda: choose(session.saving_to(Store()), task, pool, None, settings, basis))
 
     times = {"": chosen(RankSettings(alphas=(0,))), ", repairs too": chosen(RankSettings())}
     rows = [session.codec.row(item.prompt, item.answers) for item in Split.of(task, 0).select.items[:SELECT_QUESTIONS]]
@@ -151,20 +207,12 @@ def generation(guard: SteerGuard) -> Rows:
     return [row("steer()", middle[steered], "plain generation", middle[plain], "+3%")]
 
 
-def seven_billion(tokenizer: str) -> SteerGuard:
-    """Random weights in Llama-2-7B's shape, in bfloat16 on the GPU."""
-    loaded = transformers.AutoTokenizer.from_pretrained(tokenizer)
-    config = transformers.LlamaConfig(vocab_size=max(len(loaded), 32_000), eos_token_id=loaded.eos_token_id)
-    with torch.device("cuda"):
-        return SteerGuard((transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval(), loaded))
-
-
-PARTS = {part.__name__: part for part in (logprobs, choice, refit, generation)}
+PARTS = {part.__name__: part for part in (logprobs, architectures, batches, choice, refit, generation, long_prompts)}
 
 if __name__ == "__main__":
     options = parser(__doc__)
     options.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
-    options.add_argument("--random-7b", action="store_true", help="a 7B shape on the GPU, with --model's tokenizer")
     given = options.parse_args()
-    subject = seven_billion(given.model) if given.random_7b else SteerGuard(given.model)
-    print(markdown([own for name in given.only for own in PARTS[name](subject)]), machine(), sep="\n")
+    subject = SteerGuard(given.model)
+    table = [own for name in given.only for own in PARTS[name](subject)]
+    print(markdown(table) if table else "", machine(), sep="\n")

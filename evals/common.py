@@ -1,10 +1,19 @@
 """What the benchmarks and studies share: options, timing, and tables in Markdown."""
 
 import argparse
+import json
+import os
 import platform
+import subprocess
+import sys
+import tarfile
+import tempfile
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from io import BytesIO
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +22,9 @@ import transformers
 from steerguard import Effect, SteeringVector
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROOT = Path(__file__).parents[1]
+# The release that speed is compared with.
+BASELINE = "b4a6370"
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -39,6 +51,51 @@ def seconds(work: Callable[[], object], repeats: int = 1) -> float:
             torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
     return min(times)
+
+
+@dataclass(frozen=True)
+class Finished:
+    seconds: float
+    peak_bytes: int
+    output: str
+
+
+def run_python(*words: object, baseline: bool = False) -> Finished:
+    """Python in a process of its own, with this checkout's steerguard or with the baseline's."""
+    places = [_baseline_folder(), ROOT] if baseline else [ROOT]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, places))}
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        start = time.perf_counter()
+        command = [sys.executable, "-P", *map(str, words)]
+        process = subprocess.Popen(command, stdout=output, stderr=errors, env=environment)
+        _, process.returncode, usage = os.wait4(process.pid, 0)
+        elapsed = time.perf_counter() - start
+        for stream in (output, errors):
+            stream.seek(0)
+        if process.returncode:
+            raise RuntimeError(f"{command} failed:\n{errors.read()[-2000:]}")
+        return Finished(elapsed, usage.ru_maxrss * 1024, output.read())
+
+
+def last_json(finished: Finished) -> Any:
+    return json.loads(finished.output.splitlines()[-1])
+
+
+def _baseline_folder() -> Path:
+    folder = ROOT / ".tools" / BASELINE
+    if not folder.exists():
+        archive = subprocess.check_output(["git", "archive", BASELINE, "steerguard"], cwd=ROOT)
+        with tarfile.open(fileobj=BytesIO(archive)) as files:
+            files.extractall(folder, filter="data")
+    return folder
+
+
+def text_of(tokenizer: Any, tokens: int, seed: int = 0) -> str:
+    """Prose of this many tokens. No two seeds start alike."""
+    texts = (ROOT / "evals" / "data" / "fresh.txt").read_text().splitlines()
+    order = torch.randint(len(texts), (tokens,), generator=torch.Generator().manual_seed(seed))
+    whole = f"{chr(65 + seed % 26)} {' '.join(texts[index] for index in order.tolist())}"
+    return str(tokenizer.decode(tokenizer(whole, add_special_tokens=False, verbose=False)["input_ids"][:tokens]))
 
 
 def random_vectors(count: int, layer: int, width: int, seed: int = 0) -> list[SteeringVector]:

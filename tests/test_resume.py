@@ -14,7 +14,8 @@ from steerguard import InputError, SteerGuard
 from steerguard.engine.local import LocalRunner
 from steerguard.records.stored import load_result
 from steerguard.storage import files
-from steerguard.storage.run import WORK, Run
+from steerguard.storage.run import WORK, Run, cache_folder
+from steerguard.storage.store import Store
 from tests import planted, tiny
 
 POOL, ROWS, QUICK = [planted.good(), *planted.noise(2)], planted.rows(), {"regret": False, "alphas": (0,)}
@@ -133,6 +134,38 @@ def test_a_rerun_computes_nothing_and_a_new_candidate_only_itself(steerable, tmp
     steerable.rank([*POOL, replace(new, name="new")], ROWS, out=tmp_path, force=True, **QUICK)
     shifts = torch.cat([work["edits"]["by_layer"][1]["shifts"][1:] for work in requests])
     assert torch.cosine_similarity(shifts, new.flat[None]).abs().min() > 0.999
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda guard: guard.fit([1], tau=0.02)[1].components,
+        lambda guard: guard.build(ROWS, [1], instruction="Say q.")[-1].flat,
+    ],
+    ids=["fit", "build"],
+)
+def test_fit_and_build_resume_from_the_cache_and_then_clear_it(model_folder, call, requests, monkeypatch):
+    def interrupt(stage, done, total):
+        if len(requests) == 3:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(LocalRunner, "request_tokens", 500)
+    monkeypatch.setattr(LocalRunner, "request_cache_tokens", 500)
+    expected, needed = call(SteerGuard(model_folder)), len(requests)
+    requests.clear()
+    with pytest.raises(KeyboardInterrupt):
+        call(SteerGuard(model_folder, progress=interrupt))
+    torch.testing.assert_close(call(SteerGuard(model_folder)).abs(), expected.abs(), atol=1e-3, rtol=0)
+    assert needed > 3 and len(requests) <= needed and not any((cache_folder() / "work").iterdir())
+
+
+def test_a_fit_stores_and_downloads_states_so_its_size_is_linear_in_the_width(monkeypatch):
+    stored, put = [], Store.put
+    monkeypatch.setattr(Store, "put", lambda self, values: stored.extend(values.values()) or put(self, values))
+    model = tiny.model(hidden_size=512, num_hidden_layers=1).bfloat16()
+    SteerGuard((model, tiny.tokenizer())).fit([0], prompts=2, tokens=4)
+    # 8 tasks, 2 prompts and 5 steps, in bfloat16. One task's covariance alone would take 2 MB.
+    assert 0 < sum(map(len, stored)) < 1.1 * 8 * 2 * 5 * 512 * 2
 
 
 def test_a_readout_whose_data_changed_replaces_no_result_unasked(steerable, tmp_path):

@@ -1,1 +1,1 @@
-"""Values and mathematics that every room uses: vectors, edits, positions, errors, hashing and statistics."""
+"""What every room uses: vectors, edits, positions, errors, hashing and statistics."""

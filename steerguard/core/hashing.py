@@ -1,7 +1,7 @@
 """Digests and seeds.
 
-Stored runs hold these digests, so the text that is hashed is a format. It is spelled out here, and takes nothing from
-a class's name, fields or `__repr__`.
+Stored runs hold these digests, so the text that is hashed is a format. It is spelled out here, and
+takes nothing from a class's name, fields or `__repr__`.
 """
 
 import hashlib
@@ -38,7 +38,7 @@ def seed_from(*parts: object) -> int:
 
 
 def _literal(value: object) -> str:
-    """The value as Python source. A subclass, such as a named tuple, is spelled as the plain type."""
+    """The value as Python source. A named tuple is spelled as a plain one."""
     if isinstance(value, str):
         return str.__repr__(value)
     if value is None or isinstance(value, bool | int | bytes):

@@ -1,7 +1,7 @@
 """Which tokens an edit reaches.
 
-A token's step counts from the last prompt token: that one is step 0, as it picks the first token of the reply; the
-reply's tokens are steps 1, 2, ...; every earlier prompt token is step -1.
+A token's step counts from the last prompt token: that one is step 0, as it picks the first token of
+the reply. The reply's tokens are steps 1, 2, ..., and every earlier prompt token is step -1.
 """
 
 from typing import Literal
@@ -23,7 +23,10 @@ SPANS: dict[str, Span] = {
 
 
 def span(positions: str, window: Window | None = None) -> Span:
-    """The first and last step edited. A window is (start, length) in steps, and step 0 brings the prompt with it."""
+    """The first and last step edited.
+
+    A window is (start, length) in steps, and step 0 brings the prompt with it.
+    """
     if positions not in SPANS:
         raise InputError(f"positions is {positions!r}; it must be one of {', '.join(SPANS)}")
     first, last = SPANS[positions]

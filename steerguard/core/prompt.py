@@ -22,7 +22,7 @@ TemplateArgs = Mapping[str, TemplateValue]
 
 @dataclass(frozen=True)
 class Prompt:
-    """The user's last message, the turns before it, and the words that the reply is made to start with."""
+    """The user's last message, the turns before it, and the words that the reply starts with."""
 
     text: str
     context: tuple[Turn, ...] = ()

@@ -32,7 +32,7 @@ class Shape(BaseModel):
 
 
 class Stamp(Shape):
-    """A model's identity. `weights` is a digest of sampled weights, which a remote client can't have."""
+    """A model's identity. `weights` is a digest of sampled weights; a remote client has none."""
 
     revision: str | None = None
     weights: str | None = None

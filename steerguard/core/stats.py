@@ -29,7 +29,8 @@ def mean_effect(
 ) -> Effect:
     """Student's t interval for a mean. Weights must be equal within a stratum.
 
-    Variance is taken within strata, so a shift between them that the weights cancel does not widen the interval.
+    Variance is taken within strata, so a shift between them that the weights cancel does not
+    widen the interval.
     """
     x = np.asarray(values, dtype=float)
     w = np.ones(len(x)) if weights is None else np.asarray(weights, dtype=float)
@@ -113,8 +114,8 @@ def null_p(observed: float, nulls: ArrayLike) -> float:
 def chance_level(controls: ArrayLike, pool_size: int) -> float:
     """What the best of `pool_size` random directions, in either sign, would reach.
 
-    `controls` is [n, 2]: the mean effect of each control in both signs. This is a prediction bound for one more
-    control, Bonferroni-corrected for 2N tries.
+    `controls` is [n, 2]: the mean effect of each control in both signs. This is a prediction bound
+    for one more control, Bonferroni-corrected for 2N tries.
     """
     effects = np.asarray(controls, dtype=float)
     n = len(effects)

@@ -1,1 +1,1 @@
-"""The only room that knows nnsight and transformers: record states, score answers and generate, under an edit."""
+"""All that knows nnsight and transformers: score, record, generate and gradient, under an edit."""

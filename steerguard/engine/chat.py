@@ -12,6 +12,14 @@ from steerguard.core.prompt import TemplateArgs, TemplateValue, Turn
 
 # Templates that print today's date get this one, Llama 3's own default, so that a run repeats.
 DATE = datetime.datetime(2024, 7, 26)
+DATE_CODES = [f"%{code}" for code in "aAbBcdHIjmMpSwxXyYzZ"]
+DATE_TEXTS = {"%-d": "26", "%-m": "7", **{code: DATE.strftime(code) for code in DATE_CODES}}
+# A template can't be handed a function, so this macro stands in for transformers' own.
+FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{{ format"
+    + "".join(f" | replace('{code}', '{text}')" for code, text in DATE_TEXTS.items())
+    + " }}{% endmacro %}"
+)
 # The names under which templates take the switch.
 THINKING_SWITCHES = ("enable_thinking", "thinking")
 OPEN_THOUGHT = re.compile(r"([<\[])([\w:]*(?:think|thought|reason)\w*[>\]])\s*$", re.IGNORECASE)
@@ -46,7 +54,10 @@ class ChatTemplate:
         self._given = dict(sorted(arguments.items()))
         self._thinks = any(arguments.get(switch) for switch in THINKING_SWITCHES)
         switches = dict.fromkeys(THINKING_SWITCHES, self._thinks)
-        self._arguments = {**switches, "strftime_now": DATE.strftime, **arguments}
+        self._arguments: dict[str, object] = {**switches, **arguments}
+        source = tokenizer.get_chat_template() if tokenizer.chat_template else ""
+        if "strftime_now" in source:
+            self._arguments["chat_template"] = FIXED_CLOCK + source
 
     @cached_property
     def name(self) -> str:

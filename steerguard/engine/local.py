@@ -3,7 +3,7 @@
 import gc
 import os
 import warnings
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -101,7 +101,7 @@ class Local(Backend):
 class Prepared:
     """A twin, wrapped for tracing, with the plan that a trial has found for it."""
 
-    def __init__(self, backend: Local, model: Any, fingerprint: Hashable) -> None:
+    def __init__(self, backend: Local, model: Any, fingerprint: object) -> None:
         from nnsight import TransformersModel
 
         self.fingerprint = fingerprint

@@ -205,7 +205,7 @@ class Session:
     def _scores(self, cells: Sequence[Cell], divergence: bool) -> list[np.ndarray]:
         scorers = {row: self._scorer_for(row) for _, row in cells}
         order = _sharing_order(cells)
-        scores = {}
+        scores: dict[int, bytes] = {}
         for scorer in sorted(set(scorers.values())):
             chosen = [index for index in order if scorers[cells[index][1]] == scorer]
             scoring = work.Scoring(scorer, divergence)

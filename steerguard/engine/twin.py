@@ -7,7 +7,6 @@ Nothing but the modules is copied. A quantised layer's state, which moves on fir
 import copy
 import functools
 import types
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -36,7 +35,7 @@ def twin_of(model: Any) -> Any:
     return twin
 
 
-def fingerprint(model: Any) -> Hashable:
+def fingerprint(model: Any) -> object:
     """It changes when a twin would: with any module, hook, setting, adapter or weight's place.
 
     Weights that change in place are the twin's too. Objects count by their id, which stays theirs
@@ -99,7 +98,7 @@ def _copied(value: Any, copies: dict[int, Any]) -> Any:
     return value
 
 
-def _summary(value: Any) -> Hashable:
+def _summary(value: Any) -> object:
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, dict):

@@ -1,6 +1,7 @@
-"""Each attention head's Q, K, V and O as thin matrices on the residual stream, with norm gains folded in.
+"""Each attention head's Q, K, V and O as thin matrices on the residual stream, with norm gains.
 
-Modules are measured on the identity rather than read, so transposed weights, biases and (1 + w) gains need no cases.
+Modules are measured on the identity rather than read, so transposed weights, biases and (1 + w) gains
+need no cases.
 """
 
 import copy
@@ -61,7 +62,8 @@ def attention_heads(model: Any, layer: int) -> Heads | None:
     if output is None or len(q) != count * size:
         raise InputError(f"align doesn't know how {type(attention).__name__} lays out its heads")
     o = _linear(output, count * size)
-    # Where the feed-forward has its own norm, or none precedes attention, this one acts on attention's output.
+    # This one acts on attention's output where the feed-forward has its own norm, or where none
+    # precedes attention.
     after = _child(block, "post_attention_layernorm")
     if after and (before is None or _child(block, "pre_feedforward_layernorm")):
         o = _norm(after, width) @ o

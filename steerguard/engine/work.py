@@ -93,7 +93,7 @@ class WeightedCells:
 
 
 class Differentiating(Work[WeightedCells]):
-    """A unit is a whole request. Its value is [draw, edit, d] by layer, as `IndexedCells` counts."""
+    """A unit is a whole request. Its value is [draw, edit, d] by layer."""
 
     def __init__(
         self, scorer: Scorer, objective: Literal["logprob", "kl", "fisher"], draws: int, seed: int

@@ -23,8 +23,8 @@ def decode_states(session: Session, prompts: Sequence[tuple[int, ...]], layers: 
     return torch.cat([states[:, 1:] for _, states in traces], dim=1)
 
 
-def train_sae(states: torch.Tensor, layer: int, seed: int) -> SAE:
-    """A top-k autoencoder as wide as the model. Its origin gives the variance explained on a held-out tenth."""
+def train_sae(states: torch.Tensor, layer: int, seed: int, expansion: int = 1) -> SAE:
+    """A top-k autoencoder, `expansion` times as wide as the model. Its origin says how well it fits held-out states."""
     if len(states) < 100:
         raise InputError(f"the model generated only {len(states)} tokens, too few to train an SAE on; pass --sae")
     generator = torch.Generator().manual_seed(seed)
@@ -32,7 +32,7 @@ def train_sae(states: torch.Tensor, layer: int, seed: int) -> SAE:
     held = torch.arange(len(states)) // TOKENS % 10 == 0
     centre = states[~held].mean(0)
     scale = (states[~held] - centre).norm(dim=1).median()
-    train, size = (states[~held] - centre) / scale, states.shape[1]
+    train, size = (states[~held] - centre) / scale, expansion * states.shape[1]
     k = min(_ACTIVE, size // 4)
     start = torch.nn.functional.normalize(train[torch.randint(len(train), (size,), generator=generator)], dim=1)
     with torch.enable_grad():

@@ -109,7 +109,7 @@ def choose(
     """The select half of a ranking, for a task whose wording is settled."""
     scorer = Scorer(session, task, readout, settings)
     doser = Doser(session, pool.layers, settings.positions, settings.window)
-    chooser = Chooser(pool, scorer, doser, _exams(_split(task, readout, settings), settings)[0], basis)
+    chooser = Chooser(pool, scorer, doser, select_exam(task, readout, settings), basis)
     return chooser, chooser.choose(), scorer, doser
 
 
@@ -199,6 +199,10 @@ def rank(
         notes=_notes(session, choice, split, basis, settings),
     )
     return Ranked(result, task, summary.whole_table())
+
+
+def select_exam(task: Task, readout: Readout | None, settings: RankSettings) -> Exam:
+    return _exams(_split(task, readout, settings), settings)[0]
 
 
 def _split(task: Task, readout: Readout | None, settings: RankSettings) -> Split:

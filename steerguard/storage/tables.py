@@ -1,4 +1,4 @@
-"""Rows of named fields from JSON, JSON Lines or a spreadsheet's text export, told apart by content."""
+"""Rows of named fields from JSON, JSON Lines or a spreadsheet's text, told apart by content."""
 
 import csv
 import io
@@ -38,7 +38,10 @@ def is_blank(value: Any) -> bool:
 
 
 def read_records(path: Path, header_score: Callable[[Collection[str]], int]) -> list[Record]:
-    """The file's rows, without the empty ones. A table's header is its earliest row with the best score above zero."""
+    """The file's rows, without the empty ones.
+
+    A table's header is its earliest row with the best score above zero.
+    """
     # Rows pasted from a chat come inside a code fence.
     text = re.sub(r"\A(\s*)```\w*(\n.*\n)```\s*\Z", r"\1\2", files.read_text(path), flags=re.DOTALL)
     if not text.strip():
@@ -61,7 +64,8 @@ def record_of(place: str, row: Any) -> Record:
         return Record(place, {"prompt": row})
     if not isinstance(row, dict):
         raise InputError(
-            f"{place}: a row must be an object with named fields, and this is {json.dumps(row)[:40]}"
+            f"{place}: a row must be an object with named fields, "
+            f"and this is {json.dumps(row)[:40]}"
         )
     return Record(place, _named(place, list(row.items())))
 
@@ -142,7 +146,8 @@ def _table_rows(text: str, header_score: Callable[[Collection[str]], int]) -> It
                 best, separator, top = score, candidate, index
     if not best:
         raise InputError(
-            f"no row names the columns that are needed; the first is {text.strip().splitlines()[0][:80]!r}"
+            f"no row names the columns that are needed; "
+            f"the first is {text.strip().splitlines()[0][:80]!r}"
         )
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     header = next(itertools.islice(reader, top, None))
@@ -154,7 +159,8 @@ def _table_rows(text: str, header_score: Callable[[Collection[str]], int]) -> It
     for number, cells in enumerate(reader, top + 2):
         if any(cell.strip() for cell in cells[len(header) :]):
             raise InputError(
-                f"row {number}: it has more cells than the header; put quotes around text with {separator!r}"
+                f"row {number}: it has more cells than the header; "
+                f"put quotes around text with {separator!r}"
             )
         if cells != header:
             yield Record(

@@ -13,7 +13,10 @@ from tests import oracle, tiny
 
 ROWS = [Row(tuple(range(5, 25)), ((30, 31, 32), (33, 34))), Row((5, 6, 40), ((41, 42), (43,)))]
 WEIGHTS = [[0.7, -0.7], [0.3, -0.3]]
-VECTORS = [SteeringVector("two", {0: tiny.direction(1), 2: tiny.direction(2)}), SteeringVector("one", {1: tiny.direction(3)})]
+VECTORS = [
+    SteeringVector("two", {0: tiny.direction(1), 2: tiny.direction(2)}),
+    SteeringVector("one", {1: tiny.direction(3)}),
+]
 
 
 def log_distributions(model, prompt, answer, shifts, positions):
@@ -45,7 +48,9 @@ def kl(model, shifts, positions):
 
 def by_autograd(objective, model, vector, positions):
     shifts = {layer: vector[layer].clone().requires_grad_() for layer in vector.layers}
-    return dict(zip(shifts, torch.autograd.grad(objective(model, shifts, positions), list(shifts.values())), strict=True))
+    return dict(
+        zip(shifts, torch.autograd.grad(objective(model, shifts, positions), list(shifts.values())), strict=True)
+    )
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "gemma4", "gpt2", "mixtral", "qwen3.5", "bloom"])
@@ -58,7 +63,9 @@ def test_gradients_of_a_margin_and_of_a_kl_equal_autograd_through_hooks(architec
     of_kl = session.kl_gradient([(edit, Row(row.prompt, row.answers[:1])) for edit in edits for row in ROWS], [1] * 4)
     for edit, vector in zip(edits, VECTORS, strict=True):
         for found, objective in ((of_margin, margin), (of_kl, kl)):
-            torch.testing.assert_close(found[edit], by_autograd(objective, model, vector, positions), atol=1e-3, rtol=1e-3)
+            torch.testing.assert_close(
+                found[edit], by_autograd(objective, model, vector, positions), atol=1e-3, rtol=1e-3
+            )
 
 
 def test_a_gradient_is_the_same_in_many_small_passes_and_requests(guard, monkeypatch):

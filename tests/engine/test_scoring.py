@@ -106,6 +106,19 @@ def test_a_window_limits_the_steps(guard, positions, window):
     )
 
 
+@pytest.mark.parametrize("architecture", ["llama", "gemma3", "gemma4", "gpt-oss", "mistral", "gpt2", "qwen3.5", "mpt"])
+@pytest.mark.parametrize("positions", ["decode", "all"])
+def test_a_prompt_longer_than_a_pass_is_read_in_stretches_and_changes_no_score(architecture, positions, monkeypatch):
+    model = tiny.model(architecture)
+    monkeypatch.setattr(Prepared, "budget", lambda self: {"pass_tokens": 6, "cache_tokens": 200})
+    guard = SteerGuard((model, tiny.tokenizer()))
+    expected = stepwise(model, tiny.tokenizer(), vectors(), positions)
+    np.testing.assert_allclose(guard.logprobs(vectors(), PROMPTS, ANSWERS, positions), expected, atol=2e-3)
+    row = Row(tuple(range(5, 35)), ((11, 12),))
+    (states,) = guard._session().record([row], [2])
+    torch.testing.assert_close(states[0], oracle.states(model, (*row.prompt, 11, 12), 2)[29:], atol=1e-3, rtol=1e-4)
+
+
 def test_eager_attention_gives_the_same_scores(guard):
     model = tiny.model()
     model.set_attn_implementation("eager")

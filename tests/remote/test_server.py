@@ -39,6 +39,22 @@ def test_rank_gives_the_local_result_in_thirty_requests(client, mode, pool, task
     assert not any(client.key.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
 
 
+@pytest.mark.parametrize(("mode", "method"), [("trusted", "gradient"), ("sandbox", "racing")])
+def test_a_large_pool_is_screened_by_gradient_where_that_is_allowed(
+    client, mode, method, steerable, task_file, tmp_path
+):
+    rows = torch.stack([vector.flat for vector in (*planted.noise(40), planted.good())])
+    torch.save(rows, tmp_path / "rows.pt")
+    words = ["--layer", "1", "--task", task_file, "--alphas", "0", "--no-regret", "--out", tmp_path / "run"]
+    remote = client.run(mode, "rank", tmp_path / "rows.pt", *words)
+    assert (remote["verdict"]["leader"], remote["screen"]["method"]) == ("rows/40", method)
+    if method == "racing":
+        assert "this server takes no gradients" in remote["notes"][0]
+    else:
+        local = steerable.rank(load_vectors(tmp_path / "rows.pt", steerable, 1), task_file, alphas=(0,), regret=False)
+        assert remote["candidates"][0]["estimate"] == pytest.approx(local.result.candidates[0].estimate, rel=0.2)
+
+
 @both_modes
 def test_fit_gives_the_local_basis(client, mode, steerable, tmp_path):
     client.run(mode, "fit", "--layers", "1,2", "--tau", "0.02", "--out", tmp_path / "basis")

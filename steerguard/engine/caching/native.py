@@ -71,8 +71,8 @@ def branched(cache: Cache, rows: torch.Tensor, first_layer: int = 0) -> Cache:
 
 
 def bytes_held(cache: Cache) -> int:
-    held = []
+    held: list[object] = []
     for layer in cache.layers:
         for value in vars(layer).values():
             held += value.values() if isinstance(value, dict) else [value]
-    return sum(value.nbytes for value in held if isinstance(value, torch.Tensor))
+    return sum([value.nbytes for value in held if isinstance(value, torch.Tensor)])

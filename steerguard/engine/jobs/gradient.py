@@ -70,8 +70,10 @@ class GradientReader(Reader):
         p = logits.detach().softmax(-1)
         root = p.sqrt()
         for draw in range(self.request["draws"]):
-            # One sign for each place keeps the places independent, though they share the others.
-            probe = root * self._signs(p.shape[1]).to(p.device)
+            # Places take overlapping stretches of one run of signs. A further sign for each place
+            # keeps them uncorrelated.
+            signs = self._signs(sum(p.shape) - 1).to(p.device)
+            probe = root * signs.unfold(0, p.shape[1], 1)
             probe -= p * probe.sum(-1, keepdim=True)
             probe *= (self._signs(len(p)).to(p.device) * weights.sqrt())[:, None]
             self._add(draw, logits, probe)

@@ -60,7 +60,7 @@ class TokenTree:
     ) -> Pass:
         """A pass of one row. A copy sees its owner's copies of its ancestors, here or `cached`.
 
-        From step 0 on it sees the shared ones too. `fork` holds the state of every node of the tree.
+        From step 0 on it sees the shared ones too. `fork` holds the state of every node.
         """
         device = self.layout["device"]
         queries = slice(len(cached), None)
@@ -130,7 +130,7 @@ class TokenTree:
 
 def group_rows(rows: Sequence[TokenRow], size: int) -> list[range]:
     """Split rows, in order, into runs whose trees hold about `size` nodes at most."""
-    starts = []
+    starts: list[int] = []
     nodes = size
     previous: Sequence[int] = ()
     for index, row in enumerate(rows):
