@@ -134,7 +134,7 @@ def batches(guard: SteerGuard) -> Rows:
 
 
 def choice(guard: SteerGuard) -> Rows:
-    """Screening, dosing, racing and the finals for 64 vectors in both signs, against scoring each on the same 60 questions."""
+    """The whole choice among 64 vectors in both signs, against scoring each on the same 60 questions."""
     from steering_vectors import SteeringVector
 
     model, tokenizer, layer = guard.model, guard.tokenizer, guard.shape.depth // 2

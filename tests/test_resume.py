@@ -159,6 +159,15 @@ def test_fit_and_build_resume_from_the_cache_and_then_clear_it(model_folder, cal
     assert needed > 3 and len(requests) <= needed and not any((cache_folder() / "work").iterdir())
 
 
+def test_a_full_cache_disk_costs_a_fit_only_its_saved_work(steerable, monkeypatch):
+    def full(self, values):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    expected = steerable.fit([1], prompts=2)[1].variances
+    monkeypatch.setattr(Store, "put", full)
+    torch.testing.assert_close(steerable.fit([1], prompts=2)[1].variances, expected)
+
+
 def test_a_fit_stores_and_downloads_states_so_its_size_is_linear_in_the_width(monkeypatch):
     stored, put = [], Store.put
     monkeypatch.setattr(Store, "put", lambda self, values: stored.extend(values.values()) or put(self, values))

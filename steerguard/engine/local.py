@@ -106,9 +106,7 @@ class Prepared:
 
         self.fingerprint = fingerprint
         self._backend = backend
-        # Inside the user's inference mode, the twin's weights would refuse every later gradient.
-        with torch.inference_mode(False):
-            self.twin = twin.twin_of(model)
+        self.twin = twin.twin_of(model)
         self.device = self.twin.device
         on_cpu = uses_cpu_kernels(self.device)
         self._has_fast_products = on_cpu and linear.install(self.twin)
@@ -133,7 +131,7 @@ class Prepared:
         self, job: Job[Request, Outcome], layout: ModelLayout, request: Request, budget: Budget
     ) -> Outcome:
         # nnsight is not thread-safe. The lock is per request, so a long call lets short ones by.
-        with self._backend.lock, torch.no_grad(), warnings.catch_warnings():
+        with self._backend.lock, twin.frozen(self.twin), torch.no_grad(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*was never reached")  # all rows ended early
             return job(self._traced, layout, request, budget)
 

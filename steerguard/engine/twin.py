@@ -7,6 +7,8 @@ Nothing but the modules is copied. A quantised layer's state, which moves on fir
 import copy
 import functools
 import types
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -33,6 +35,28 @@ def twin_of(model: Any) -> Any:
     if config._attn_implementation not in MASKABLE_ATTENTION:
         config._attn_implementation = "sdpa" if twin._supports_sdpa else "eager"
     return twin
+
+
+@contextmanager
+def frozen(twin: Any) -> Iterator[None]:
+    """Inside, the twin's weights need no gradient, so a backward pass keeps nothing for them.
+
+    It is undone, since these views would keep alive the weights that a user moves or converts.
+    """
+    trainable = [
+        (module._parameters, name, weight)
+        for module in twin.modules()
+        for name, weight in module._parameters.items()
+        if type(weight) is torch.nn.Parameter and weight.requires_grad
+    ]
+    with torch.inference_mode(False):
+        for parameters, name, weight in trainable:
+            parameters[name] = torch.nn.Parameter(weight.data, requires_grad=False)
+    try:
+        yield
+    finally:
+        for parameters, name, weight in trainable:
+            parameters[name] = weight
 
 
 def fingerprint(model: Any) -> object:
@@ -85,10 +109,6 @@ def _copied(value: Any, copies: dict[int, Any]) -> Any:
         return type(value)(_copied(entry, copies) for entry in value)
     if isinstance(value, transformers.PreTrainedConfig):
         return copy.deepcopy(value, copies)
-    if type(value) is torch.nn.Parameter:
-        # Frozen, so that a backward pass keeps nothing for the weights' sake.
-        copies[id(value)] = torch.nn.Parameter(value.data, requires_grad=False)
-        return copies[id(value)]
     # accelerate gives a module a forward of its own, which is bound to it in these two ways.
     if isinstance(value, types.MethodType) and id(value.__self__) in copies:
         return types.MethodType(value.__func__, copies[id(value.__self__)])
@@ -107,5 +127,5 @@ def _summary(value: Any) -> object:
     if isinstance(value, list | tuple | set):
         return tuple(map(_summary, value))
     if isinstance(value, torch.Tensor):
-        return value.data_ptr(), value.dtype, value.device, value.shape
+        return id(value), value.dtype, value.device, value.shape
     return id(value)

@@ -1,7 +1,7 @@
 """Each attention head's Q, K, V and O as thin matrices on the residual stream, with norm gains.
 
-Modules are measured on the identity rather than read, so transposed weights, biases and (1 + w) gains
-need no cases.
+Modules are measured on the identity rather than read, so transposed weights, biases and (1 + w)
+gains need no cases.
 """
 
 import copy

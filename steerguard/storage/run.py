@@ -13,7 +13,7 @@ import filelock
 from steerguard.core.errors import InputError
 from steerguard.core.hashing import digest
 from steerguard.storage import files
-from steerguard.storage.store import Store
+from steerguard.storage.store import SpareStore, Store
 
 RESULT = "result.json"
 PAGE = "report.html"
@@ -59,7 +59,7 @@ class Run:
             try:
                 path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
                 stack.enter_context(filelock.FileLock(f"{path}.lock").acquire(blocking=False))
-                store = Store(path)
+                store: Store = SpareStore(path)
             except OSError:  # a read-only home, or the same run in another process
                 with closing(Store()) as store:
                     yield cls(key, store)

@@ -1,5 +1,6 @@
 """Finished work, keyed on everything that affects it, so that a rerun resumes."""
 
+import contextlib
 import sqlite3
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -39,3 +40,16 @@ class Store:
             raise OSError(
                 f"{self._path}: {error}; it holds only saved work, so delete it and run again"
             ) from None
+
+
+class SpareStore(Store):
+    """One that the user did not ask for. If its disk is full, the work is only not saved."""
+
+    def get(self, key: str) -> bytes | None:
+        with contextlib.suppress(OSError):
+            return super().get(key)
+        return None
+
+    def put(self, values: Mapping[str, bytes]) -> None:
+        with contextlib.suppress(OSError):
+            super().put(values)

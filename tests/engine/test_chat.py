@@ -13,7 +13,8 @@ from tests import planted, tiny
 def template(finished="<a>", opening="<a>", start="", system="<sys>{{ m.content }}\n"):
     return (
         f"{start}{{% for m in messages %}}{{% if m.role == 'system' %}}{system}"
-        f"{{% elif m.role == 'user' %}}<u>{{{{ m.content }}}}\n{{% else %}}{finished}{{{{ m.content }}}}</s>{{% endif %}}"
+        f"{{% elif m.role == 'user' %}}<u>{{{{ m.content }}}}\n"
+        f"{{% else %}}{finished}{{{{ m.content }}}}</s>{{% endif %}}"
         f"{{% endfor %}}{{% if add_generation_prompt %}}{opening}{{% endif %}}"
     )
 

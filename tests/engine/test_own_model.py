@@ -1,10 +1,13 @@
 """The user's own model is scored as it is now, and left as it was."""
 
+import gc
+
 import bitsandbytes
 import nnsight
 import peft
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from steerguard import InputError, SteerGuard, SteeringVector, steer
 from tests import oracle, planted, tiny
@@ -79,6 +82,16 @@ def test_weights_that_are_trained_or_converted_between_calls_are_followed():
     model.model.layers[3].mlp.down_proj.weight.data = torch.zeros_like(model.model.layers[3].mlp.down_proj.weight)
     model.double()
     assert score(guard) == pytest.approx(stepwise(model), abs=2e-3)
+
+
+def test_a_guard_keeps_no_weights_that_its_model_has_let_go():
+    model = tiny.model()
+    guard = SteerGuard((model, tiny.tokenizer()))
+    score(guard)
+    storage = StorageWeakRef(model.lm_head.weight.untyped_storage())
+    model.bfloat16()
+    gc.collect()
+    assert storage.expired()
 
 
 def test_a_fresh_8_bit_model_is_scored_and_not_spoiled():

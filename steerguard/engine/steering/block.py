@@ -1,6 +1,7 @@
 """One `with steer(...)` block: its vector, and the columns of a pass that it is added to."""
 
 import threading
+import weakref
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -39,14 +40,14 @@ class Block:
         self.vector = vector
         self.steps = steps
         self.prompt_length = prompt_length
-        self.is_open = True
         # The block itself, and each `generate` that began in it and has not ended.
         self.holders = 0
         self.passes = 0
         # Passes of threads that no block steers.
         self.missed_passes = 0
         self.reached = False
-        # Threads that it started, and that have not yet called the model.
+        # The threads that were started inside it, and those of them yet to call the model.
+        self.threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
         self.new_threads: set[threading.Thread] = set()
         self._shifts: dict[tuple[int, torch.device], torch.Tensor] = {}
 

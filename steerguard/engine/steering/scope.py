@@ -8,7 +8,6 @@ is open, `Thread.start` is wrapped to note it.
 import functools
 import threading
 import time
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -20,28 +19,28 @@ from steerguard.engine.steering.sharing import Shared
 GRACE_SECONDS = 1.0
 
 _entered: ContextVar[tuple[Block, ...]] = ContextVar("entered", default=())
-_inherited: weakref.WeakKeyDictionary[threading.Thread, tuple[Block, ...]] = (
-    weakref.WeakKeyDictionary()
-)
+_open: list[Block] = []
 
 
 def open_blocks() -> list[Block]:
     """Those that steer the calling thread. Its own stand in for any that it inherited."""
-    own = [block for block in _entered.get() if block.is_open]
-    inherited = _inherited.get(threading.current_thread(), ())
-    return own or [block for block in inherited if block.is_open]
+    entered = [block for block in _entered.get() if block in _open]
+    return entered or [
+        block for block in list(_open) if threading.current_thread() in block.threads
+    ]
 
 
 @contextmanager
 def inside(block: Block) -> Iterator[None]:
+    _open.append(block)
     _entered.set((*_entered.get(), block))
     try:
         with _noting_parents.held():
             yield
     finally:
         # Not a reset: blocks may end in any order, and a generator's in another thread.
-        block.is_open = False
-        _entered.set(tuple(other for other in _entered.get() if other.is_open))
+        _open.remove(block)
+        _entered.set(tuple(other for other in _entered.get() if other in _open))
 
 
 def wait_for_threads(block: Block) -> bool:
@@ -60,10 +59,9 @@ def _wrapping_start() -> Iterator[None]:
 
     @functools.wraps(start)
     def noting_start(thread: threading.Thread) -> None:
-        if blocks := open_blocks():
-            _inherited[thread] = tuple(blocks)
-            for block in blocks:
-                block.new_threads.add(thread)
+        for block in open_blocks():
+            block.threads.add(thread)
+            block.new_threads.add(thread)
         start(thread)
 
     threading.Thread.start = noting_start  # type: ignore[method-assign, assignment]
