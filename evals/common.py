@@ -7,7 +7,6 @@ import platform
 import subprocess
 import sys
 import tarfile
-import tempfile
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -25,6 +24,12 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).parents[1]
 # The release that speed is compared with.
 BASELINE = "b4a6370"
+# A child's peak memory starts from its parent's, so it needs a small parent.
+_LAUNCHER = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -64,17 +69,14 @@ def run_python(*words: object, baseline: bool = False) -> Finished:
     """Python in a process of its own, with this checkout's steerguard or with the baseline's."""
     places = [_baseline_folder(), ROOT] if baseline else [ROOT]
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, places))}
-    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
-        start = time.perf_counter()
-        command = [sys.executable, "-P", *map(str, words)]
-        process = subprocess.Popen(command, stdout=output, stderr=errors, env=environment)
-        _, process.returncode, usage = os.wait4(process.pid, 0)
-        elapsed = time.perf_counter() - start
-        for stream in (output, errors):
-            stream.seek(0)
-        if process.returncode:
-            raise RuntimeError(f"{command} failed:\n{errors.read()[-2000:]}")
-        return Finished(elapsed, usage.ru_maxrss * 1024, output.read())
+    command = [sys.executable, "-P", *map(str, words)]
+    start = time.perf_counter()
+    done = subprocess.run([sys.executable, "-c", _LAUNCHER, *command], capture_output=True, text=True, env=environment)
+    elapsed = time.perf_counter() - start
+    if done.returncode:
+        raise RuntimeError(f"{command} failed:\n{done.stderr[-2000:]}")
+    output, _, peak_kilobytes = done.stdout.rstrip().rpartition("\n")
+    return Finished(elapsed, int(peak_kilobytes) * 1024, output)
 
 
 def last_json(finished: Finished) -> Any:

@@ -66,10 +66,8 @@ def test_build_never_reads_a_confirm_question(guard, monkeypatch, seed):
         }
         for n in range(60)
     ]
-    read, render = set(), Codec._render
-    monkeypatch.setattr(
-        Codec, "_render", lambda self, prompt, chat: read.add(prompt.text) or render(self, prompt, chat)
-    )
+    read, encode = set(), Codec._encode
+    monkeypatch.setattr(Codec, "_encode", lambda self, text, chat: read.add(text) or encode(self, text, chat))
     guard.build(rows, [1], ["caa", "instruction", "sae"], "be kind", seed=seed)
     seen = set(re.findall(r"secret\d+end", " ".join(read)))
     assert seen == {item.prompt.text for item in load_task(rows).items if not item.confirms} and len(seen) < 45
