@@ -29,9 +29,9 @@ from steerguard.engine.backend import (
     is_out_of_memory,
     log,
 )
-from steerguard.engine.caching import branching
+from steerguard.engine.caching import branching, stepping
 from steerguard.engine.caching.tree import TreeCache
-from steerguard.engine.cpu import attention, linear
+from steerguard.engine.cpu import attention, decoding, linear
 from steerguard.engine.cpu.head import fused_head
 from steerguard.engine.jobs import probe
 from steerguard.engine.jobs.types import Budget, ModelLayout
@@ -147,6 +147,8 @@ class Prepared:
         if self._has_tiles and not survey["packs"]:
             attention.uninstall(self.twin)
             self._has_tiles = False
+        if self._has_tiles and self.run(stepping.can_share_prefix, layout, request, self.budget()):
+            layout["fewest_spared"] = decoding.FEWEST_SPARED
         if survey["packs"]:
             ways = {"scorer": "packed", "decoder": "tree"}
         elif self.run(branching.is_exact, layout, request, self.budget()):

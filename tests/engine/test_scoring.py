@@ -7,7 +7,7 @@ from steerguard.core.edit import BASELINE, Edit
 from steerguard.core.positions import SPANS
 from steerguard.core.prompt import Prompt
 from steerguard.engine import anatomy
-from steerguard.engine.cpu import attention
+from steerguard.engine.cpu import attention, decoding
 from steerguard.engine.jobs import score
 from steerguard.engine.local import Prepared
 from steerguard.engine.session import Line
@@ -253,6 +253,36 @@ def test_prompts_that_share_tokens_generate_as_if_alone_under_every_edit(archite
     monkeypatch.setattr(anatomy, "length_limit", lambda config: 0)  # now by the model's own `generate`
     session = SteerGuard((model, tiny.tokenizer()))._session()
     assert session.generate(lines, 4, temperature=1.0) == sampled != list(map(tuple, expected))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="only the CPU's attention shares a prefix")
+@pytest.mark.parametrize("architecture", ["llama", "gemma3", "gemma4", "mistral", "gpt2"])
+@pytest.mark.parametrize("endings", [[()], [(), (9,), (40, 41, 42, 43, 44, 45)]])
+def test_rows_that_hold_their_common_prefix_once_generate_as_if_alone(architecture, endings, monkeypatch):
+    monkeypatch.setattr(decoding, "FEWEST_SPARED", 1)
+    model = tiny.model(architecture)
+    prompts = [(*range(5, 20), *ending) for ending in endings]  # past a window of 12
+    cases = [(vector, prompt) for vector in vectors() for prompt in prompts]
+    stops = [1, oracle.greedy(model, prompts[0], 3, oracle.adding(vectors()[0].layers))[-1]]
+    model.generation_config.update(eos_token_id=stops)
+    session = SteerGuard((model, tiny.tokenizer()))._session()
+    assert session.plan.decoder == "tree"
+    used, after_prefix = [], decoding._after_prefix
+    monkeypatch.setattr(decoding, "_after_prefix", lambda *given: used.append(1) or after_prefix(*given))
+    replies = session.generate([Line(Edit.steering(vector), prompt) for vector, prompt in cases], 8)
+    expected = [oracle.greedy(model, prompt, 8, oracle.adding(v.layers), stops=stops) for v, prompt in cases]
+    assert list(map(list, replies)) == expected and used
+
+
+def test_a_model_that_reworks_its_cached_keys_shares_no_prefix(monkeypatch):
+    monkeypatch.setattr(decoding, "FEWEST_SPARED", 1)
+    sizes = {"num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8, "first_k_dense_replace": 4}
+    heads = {"qk_nope_head_dim": 4, "qk_rope_head_dim": 4, "v_head_dim": 6}
+    monkeypatch.setitem(tiny.CONFIGS, "latent", ("deepseek_v3", {**tiny.CONFIGS["llama"][1], **sizes, **heads}))
+    model, prompt = tiny.model("latent"), tuple(range(5, 20))
+    session = SteerGuard((model, tiny.tokenizer()))._session()
+    replies = session.generate([Line(Edit.steering(vector), prompt) for vector in vectors()], 4)
+    assert list(map(list, replies)) == [oracle.greedy(model, prompt, 4, oracle.adding(v.layers)) for v in vectors()]
 
 
 @pytest.mark.parametrize("place", range(3))

@@ -3,6 +3,7 @@
 A *reader* is (owner, prompt). Lines whose edits leave the prompt alone share one reader.
 """
 
+import os
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -49,29 +50,37 @@ class TreeBatch:
             (owner, row): [pool.columns[owner, node] for node in tree.prompts[row]]
             for owner, row in cells
         }
-        padded = left_padded([paths[owner, prompts[own]] for owner, own in readers], EMPTY_COLUMN)
+        by_row = [paths[owner, prompts[own]] for owner, own in readers]
+        shared = _shared_columns(by_row, forward)
+        padded = left_padded([path[len(shared) :] for path in by_row], EMPTY_COLUMN)
         columns = padded["input_ids"].to(forward.device)
-        self._length = columns.shape[1]
-        self._first_columns = (columns == EMPTY_COLUMN).sum(1, keepdim=True)
-        self._cache = cache_of(_batch_layer(layer.pool, columns, steps) for layer in pool.layers)
+        # A row's keys are the shared ones, then padding, then its own.
+        self._shared = len(shared)
+        self._length = self._shared + columns.shape[1]
+        self._padding = (columns == EMPTY_COLUMN).sum(1, keepdim=True)
+        self._cache = cache_of(
+            _batch_layer(layer.pool, shared, columns, steps) for layer in pool.layers
+        )
 
     def inputs(self, tokens: torch.Tensor) -> ModelInputs:
         columns = torch.arange(self._length + 1, device=tokens.device)
-        visible = (columns >= self._first_columns)[:, None]
-        inputs = {
+        is_shared = columns < self._shared
+        positions = torch.where(is_shared, columns, columns - self._padding)[:, None]
+        visible = is_shared | (positions >= self._shared)
+        masks = attention_masks(visible, positions[..., -1:], positions, self._forward.layout)
+        self._length += 1
+        return {
             "input_ids": tokens,
-            "position_ids": self._length - self._first_columns,
-            "attention_mask": attention_masks(visible, columns[-1], columns, self._forward.layout),
+            "position_ids": positions[..., -1],
+            "attention_mask": masks,
             **cache_inputs(self._forward, self._cache),
         }
-        self._length += 1
-        return inputs
 
     def keep(self, rows: list[int]) -> None:
         moves = [(source, target) for target, source in enumerate(rows) if source != target]
         sources, targets = torch.tensor(moves).long().view(-1, 2).T.to(self._forward.device)
-        self._first_columns[targets] = self._first_columns[sources]
-        self._first_columns = self._first_columns[: len(rows)]
+        self._padding[targets] = self._padding[sources]
+        self._padding = self._padding[: len(rows)]
         for layer in self._cache.layers:
             if isinstance(layer, PreallocatedKVLayer):
                 layer.move_rows(sources, targets, len(rows))
@@ -111,13 +120,21 @@ def _readers(forward: Forward, lines: Sequence[DecodeLine]) -> list[PromptReader
     ]
 
 
+def _shared_columns(paths: list[list[int]], forward: Forward) -> list[int]:
+    """The start of every row's path, if it is to be held once."""
+    shared = list(os.path.commonprefix(paths))
+    fewest = forward.layout.get("fewest_spared")
+    return shared if fewest and len(shared) * (len(paths) - 1) >= fewest else []
+
+
 def _batch_layer(
-    pool: list[torch.Tensor], columns: torch.Tensor, steps: int
+    pool: list[torch.Tensor], shared: list[int], columns: torch.Tensor, steps: int
 ) -> transformers.DynamicLayer:
     if not pool:  # the block makes no keys, or no prompt had a token to read
         return transformers.DynamicLayer()
     keys, values = (_rows_of(side, columns, steps) for side in pool)
-    return PreallocatedKVLayer(keys, values, columns.shape[1])
+    prefix = (pool[0][:, :, shared], pool[1][:, :, shared]) if shared else None
+    return PreallocatedKVLayer(keys, values, columns.shape[1], prefix)
 
 
 def _rows_of(pool: torch.Tensor, columns: torch.Tensor, steps: int) -> torch.Tensor:

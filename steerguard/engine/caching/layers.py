@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import transformers
 
+from steerguard.engine.cpu import decoding
 from steerguard.engine.jobs.forward import Forward
 from steerguard.engine.jobs.types import ModelInputs
 
@@ -74,11 +75,15 @@ class PooledKVLayer(transformers.DynamicLayer):
 class PreallocatedKVLayer(transformers.DynamicLayer):
     """One block's keys and values [row, head, column, width], of which `length` columns are used.
 
-    Growing them at every step would cost as much as the step itself.
+    Growing them at every step would cost as much as the step itself. A `prefix` has one row, which
+    precedes them all. Only `cpu.decoding` can attend to it.
     """
 
-    def __init__(self, keys: torch.Tensor, values: torch.Tensor, length: int) -> None:
+    def __init__(
+        self, keys: torch.Tensor, values: torch.Tensor, length: int, prefix: KeysAndValues | None
+    ) -> None:
         super().__init__()
+        self._prefix = prefix
         self.lazy_initialization(keys, values)
         self._all_keys = keys
         self._all_values = values
@@ -90,6 +95,8 @@ class PreallocatedKVLayer(transformers.DynamicLayer):
         self._show(len(keys), self.keys.shape[2] + 1)
         self.keys[:, :, -1:] = keys
         self.values[:, :, -1:] = values
+        if self._prefix:
+            decoding.prefixes[self.keys] = self._prefix
         return self.keys, self.values
 
     def move_rows(self, sources: torch.Tensor, targets: torch.Tensor, rows: int) -> None:

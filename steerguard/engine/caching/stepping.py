@@ -2,6 +2,7 @@
 
 import torch
 
+from steerguard.core.edit import BASELINE
 from steerguard.engine.caching.batches import Batch, NativeBatch, TreeBatch
 from steerguard.engine.jobs.decode import Sampler, batches_of, with_states
 from steerguard.engine.jobs.edits import Ownership
@@ -12,8 +13,10 @@ from steerguard.engine.jobs.types import (
     DecodeLine,
     GenerateRequest,
     ModelLayout,
+    SurveyRequest,
     Traced,
 )
+from steerguard.engine.requests import Line, generate_request
 
 
 def generate_from_tree(
@@ -26,6 +29,20 @@ def generate_from_cache(
     model: Traced, layout: ModelLayout, request: GenerateRequest, budget: Budget
 ) -> list[Decoded]:
     return _generate(Forward(model, layout, request["edits"]), request, budget, NativeBatch)
+
+
+def can_share_prefix(
+    model: Traced, layout: ModelLayout, request: SurveyRequest, budget: Budget
+) -> bool:
+    """False for a model that reworks its cached keys, or attends in a way of its own."""
+    sharing = layout.copy()
+    sharing["fewest_spared"] = 1
+    lines = [Line(BASELINE, tuple(request["tokens"]))] * 2
+    try:
+        generate_from_tree(model, sharing, generate_request(lines, 1, 0.0, ()), budget)
+    except (RuntimeError, ValueError):  # the mask is then wider than the keys
+        return False
+    return True
 
 
 def _generate(

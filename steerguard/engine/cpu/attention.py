@@ -15,6 +15,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from steerguard.engine.anatomy import text_config
+from steerguard.engine.cpu import decoding
 
 NAME = "steerguard_tiles"
 # About this many queries share a tile.
@@ -89,14 +90,11 @@ def attend(
     """What transformers' sdpa attention computes."""
     mask = attention_mask
     is_plain = all(options.get(name) is None for name in ("position_bias", "softcap"))
-    is_packed = (
-        mask is not None
-        and mask.is_floating_point()
-        and mask.is_cpu
-        and mask.shape == (len(query), 1, query.shape[2], key.shape[2])
-        and len(query) == 1 < query.shape[2]
-    )
-    if mask is None or not (is_plain and is_packed):
+    if mask is None or not (is_plain and mask.is_floating_point() and mask.is_cpu):
+        return sdpa_attention_forward(module, query, key, value, mask, **options)
+    if query.shape[2] == 1 and mask.shape[1] == 1:
+        return decoding.attend(query, key, value, mask, options.get("scaling")), None
+    if len(query) > 1 or mask.shape != (1, 1, query.shape[2], key.shape[2]):
         return sdpa_attention_forward(module, query, key, value, mask, **options)
 
     if mask not in _tiles_by_mask:

@@ -43,6 +43,8 @@ class ModelLayout(TypedDict):
     # Only a local model has these: a faster `Head`, and the class `caching.tree.TreeCache`.
     fused_head: NotRequired[Any]
     tree_cache: NotRequired[Any]
+    # Where decoding can hold its rows' common prefix once: the copies of tokens that it must spare.
+    fewest_spared: NotRequired[int]
 
 
 class Budget(TypedDict):
