@@ -15,7 +15,7 @@ demo: .venv/ready
 	$(BIN)/steerguard demo
 
 test: .venv/ready
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=worksteal
 
 lint: .venv/ready
 	$(BIN)/ruff check .

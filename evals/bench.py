@@ -14,13 +14,16 @@ from steerguard.core.edit import Edit
 from steerguard.core.prompt import Prompt
 from steerguard.engine.anatomy import blocks_path
 from steerguard.engine.session import Line
+from steerguard.evaluation.brief import Brief
+from steerguard.evaluation.dosing import Doser
+from steerguard.evaluation.study import SELECT_QUESTIONS, Study
+from steerguard.ranking.choice import Chooser
 from steerguard.ranking.pool import Pool
-from steerguard.ranking.protocol import SELECT_QUESTIONS, choose
 from steerguard.records.ranking import RankSettings
 from steerguard.storage.store import Store
 from steerguard.subspace import Spectrum
 from steerguard.tasks.embedded import demo_rows, neutral_prompts, suite
-from steerguard.tasks.labels import Split
+from steerguard.tasks.split import Split
 
 Rows = list[dict[str, Any]]
 VECTORS, PROMPTS, TOKENS = 256, 16, 85
@@ -134,7 +137,7 @@ def batches(guard: SteerGuard) -> Rows:
 
 
 def choice(guard: SteerGuard) -> Rows:
-    """The whole choice among 64 vectors in both signs, against scoring each on the same 60 questions."""
+    """The race of 64 vectors in both signs down to finalists, against scoring each on the same questions."""
     from steering_vectors import SteeringVector
 
     model, tokenizer, layer = guard.model, guard.tokenizer, guard.shape.depth // 2
@@ -146,7 +149,8 @@ def choice(guard: SteerGuard) -> Rows:
     )
 
     def chosen(settings: RankSettings) -> float:
-        return seconds(lambda: choose(session.saving_to(Store()), task, pool, None, settings, basis))
+        study = Study(session.saving_to(Store()), Brief(task, settings))
+        return seconds(lambda: Chooser(pool, study, Doser(study.session, [layer], "decode", None), basis).choose())
 
     times = {"": chosen(RankSettings(alphas=(0,))), ", repairs too": chosen(RankSettings())}
     rows = [session.codec.row(item.prompt, item.answers) for item in Split.of(task, 0).select.items[:SELECT_QUESTIONS]]

@@ -128,9 +128,16 @@ class Cases:
             yield Case(
                 "rank", name, partial(self.guard.rank, pool, FOOD, out=run, positions=positions), words, writes=""
             )
+            yield Case("compare", name, None, ["compare", run, run])
             yield Case("report", name, None, ["report", run])
             export = partial(steerguard.export, run, run / "leader.safetensors", allow_none=True)
             yield Case("export", name, export, ["export", run, "--allow-none"], writes=".safetensors")
+
+    def evaluate(self) -> Iterator[Case]:
+        for strengths in ("1", "0.5,1,2,4"):
+            words = ["evaluate", self.vector_file, *self.on, "--task", FOOD, "--strength", strengths]
+            measure = partial(self.guard.evaluate, self.vectors[0], FOOD, map(float, strengths.split(",")))
+            yield Case("evaluate", f"strengths {strengths}", measure, words, writes="")
 
     def files(self) -> Iterator[Case]:
         for name, path in (("1 vector", self.vector_file), ("131,072 rows", self.pool(131_072))):
@@ -157,7 +164,7 @@ class Cases:
             yield Case("align", name, partial(self.guard.align, layers=layers), words, writes="")
 
 
-PARTS = ("logprobs", "generate", "dose", "fit", "build", "rank", "files", "diagnose")
+PARTS = ("logprobs", "generate", "dose", "fit", "build", "rank", "evaluate", "files", "diagnose")
 
 
 def timed(case: Case, folder: Path, rate: float) -> dict[str, Any]:

@@ -36,8 +36,9 @@ def main() -> None:
     config = transformers.LlamaConfig(
         **(REHEARSAL if given.rehearse else LLAMA_8B), eos_token_id=tokenizer.eos_token_id
     )
+    dtype = torch.float32 if given.rehearse else torch.bfloat16
     with torch.device("cpu" if given.rehearse else "cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     guard = SteerGuard((model.eval(), tokenizer))
     layer = guard.shape.depth // 2
     print(markdown(bench.logprobs(guard)))

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from evals.study import FRESH, HELD_OUT, Questions, Rows, benchmark, options, persona, publish
-from steerguard import Effect, SteerGuard, SteeringVector, demo_rows, fit_subspace, load_task, stats
+from evals.study import FRESH, HELD_OUT, Questions, Rows, benchmark, cheerful_rows, options, persona, publish
+from steerguard import Effect, SteerGuard, SteeringVector, fit_subspace, load_task, stats
 
 PAPER_GAIN = {"boolq": -0.0071, "rte": -0.0011, "sst2": 0.0055}
 PAPER_HITS = {"nothing": 0.09, "top 16": 0.40, "top 32": 0.21, "top 64": 0.25, "top 128": 0.04}
@@ -75,7 +75,7 @@ def benchmarks(guard: SteerGuard, layer: int, bases: Mapping[str, torch.Tensor],
     rows = []
     for name, task in {
         **{name: benchmark(name, data) for name in PAPER_GAIN},
-        "cheerful": load_task(demo_rows()),
+        "cheerful": load_task(cheerful_rows()),
     }.items():
         vector, confirm = guard.build(task, [layer], variants=0, questions=96)[0], Questions.of(task, True, 48)
         own = gains(name, vector, bases, confirm.crossed(guard, variants(guard, vector, bases)), confirm.effect)

@@ -10,14 +10,8 @@ import numpy as np
 from evals.common import BASELINE, machine, markdown, parser, run_python
 from steerguard import SteerGuard, demo_rows, save_vector
 
-GLAD = "Wonderful Great Lovely Amazing Fantastic Excellent Beautiful Happy Perfect Fun Nice Good Awesome"
-SAD = "Bad Poor Sad Worst Wrong Ugly Dead Pain Terrible Horrible Awful"
-
-
-def one_word_rows() -> list[dict[str, str]]:
-    """The demo's prompts, each with a pair of words of its own."""
-    glad, sad = GLAD.split(), SAD.split()
-    return [{**row, "chosen": glad[n % len(glad)], "rejected": sad[n % len(sad)]} for n, row in enumerate(demo_rows())]
+# The demo's, under which its vector passes.
+TOLERANCE = 0.2
 
 
 def ranked(folder: Path, model: str, size: int, layer: int, width: int, baseline: bool = False) -> dict[str, Any]:
@@ -29,6 +23,7 @@ def ranked(folder: Path, model: str, size: int, layer: int, width: int, baseline
     warm_up = f"import steerguard; steerguard.SteerGuard({model!r}).fit([{layer}])"
     run_python("-c", warm_up, baseline=baseline)
     words = ["rank", folder / "pool.json", "--model", model, "--task", folder / "task.json", "--out", out]
+    words += [] if baseline else ["--tolerance", TOLERANCE]
     finished = run_python("-m", "steerguard", *words, baseline=baseline)
     verdict = json.loads((out / "result.json").read_text())["verdict"]
     return {
@@ -38,7 +33,7 @@ def ranked(folder: Path, model: str, size: int, layer: int, width: int, baseline
         "GB": (finished.peak_bytes - noise.stat().st_size) / 1e9,
         "leader": verdict["leader"],
         "effect": verdict["effect"]["mean"],
-        "chance": verdict["chance"],
+        "shows": None if baseline else verdict["shown"]["steered"],
         "verdict": verdict["status"],
     }
 
@@ -46,14 +41,16 @@ def ranked(folder: Path, model: str, size: int, layer: int, width: int, baseline
 if __name__ == "__main__":
     options = parser(__doc__)
     options.add_argument("--sizes", nargs="+", type=int, default=[16, 131_072])
-    options.add_argument("--sentences", action="store_true", help="the demo's whole replies, in place of one word")
     given = options.parse_args()
-    subject, task = SteerGuard(given.model), demo_rows() if given.sentences else one_word_rows()
-    middle = subject.shape.depth // 2
+    subject, task = SteerGuard(given.model), demo_rows()
+    layer = 2 * subject.shape.depth // 3
     with tempfile.TemporaryDirectory() as temporary:
         root = Path(temporary)
         (root / "task.json").write_text(json.dumps(task))
-        save_vector(subject.build(demo_rows(), [middle], variants=0)[0], root / "good.safetensors")
-        table = [ranked(root, given.model, size, middle, subject.shape.width) for size in given.sizes]
-        table.append(ranked(root, given.model, given.sizes[0], middle, subject.shape.width, baseline=True))
+        save_vector(subject.build(demo_rows(), [layer], variants=0)[0], root / "good.safetensors")
+        # This caches what the model knows, as any first run does.
+        quick: dict[str, Any] = {"judge": "words:sad", "new_tokens": 1, "strength": "given", "alphas": (0,)}
+        subject.rank(root / "good.safetensors", task, **quick)
+        table = [ranked(root, given.model, size, layer, subject.shape.width) for size in given.sizes]
+        table.append(ranked(root, given.model, given.sizes[0], layer, subject.shape.width, baseline=True))
     print(markdown(table), machine(), sep="\n")

@@ -14,14 +14,14 @@ from steerguard import SteerGuard, Task, load_task, stats
 from steerguard.core.bank import CandidateBank
 from steerguard.core.edit import Edit
 from steerguard.engine.session import Session
+from steerguard.evaluation.brief import Brief
+from steerguard.evaluation.dosing import Doser
+from steerguard.evaluation.rows import settle_wording
+from steerguard.evaluation.study import Study
 from steerguard.extraction import features
 from steerguard.extraction.basis import FitPlan
-from steerguard.extraction.questions import settle_wording
-from steerguard.ranking.dosing import Doser
 from steerguard.ranking.entrants import Entrants
 from steerguard.ranking.pool import Pool
-from steerguard.ranking.protocol import select_exam
-from steerguard.ranking.scoring import Scorer
 from steerguard.ranking.screen import screen
 from steerguard.records.ranking import RankSettings
 from steerguard.storage.store import Store
@@ -44,18 +44,18 @@ def trained_entrants(session: Session, layer: int, expansion: int) -> Entrants:
 
 def compared(session: Session, entrants: Entrants, doser: Doser, dosed: list[Edit], task: Task) -> dict[str, Any]:
     has_labels = all(len(answer) <= LONGEST_LABEL for item in task.items for answer in item.answers)
-    exam = select_exam(task, None, SETTINGS).head(LABEL_QUESTIONS if has_labels else SENTENCE_QUESTIONS)
-    scorer = Scorer(session, task, None, SETTINGS)
-    screened = screen(entrants, scorer, doser, exam)
-    changes = scorer.changes(dosed, exam)
-    effects = exam.mean(changes)
+    study = Study(session, Brief(task, SETTINGS))
+    questions = study.selecting = study.selecting.head(LABEL_QUESTIONS if has_labels else SENTENCE_QUESTIONS)
+    screened = screen(entrants, study, doser)
+    changes = study.racer.changes(dosed, questions)
+    effects = questions.mean(changes)
 
     best_first = np.argsort(-effects)
     winner = best_first[0]
     kept = max(screened.shortlist, key=effects.__getitem__)
-    is_tied = exam.effect(changes[winner] - changes[kept]).low <= 0
+    is_tied = questions.effect(changes[winner] - changes[kept]).low <= 0
     return {
-        "questions": len(exam.sample),
+        "questions": len(questions),
         "Spearman": float(stats.spearman(screened.effects, effects)),
         "winner's place": screened.order.tolist().index(winner) + 1,
         "shortlist holds": "the winner" if kept == winner else "its tie" if is_tied else "neither",
@@ -77,7 +77,7 @@ def main() -> None:
         entrants = trained_entrants(session, layer, expansion)
         doser = Doser(session, [layer], SETTINGS.positions, None)
         vectors = list(map(entrants.vector, range(len(entrants))))
-        dosed = [doser.edit(found.vector) for found in doser.dose(vectors, SETTINGS.budget)]
+        dosed = [doser.edit(found.vector) for found in doser.dose(vectors, SETTINGS.race_budget)]
         for name, task in tasks.items():
             pair = {"layer": layer, "entrants": len(entrants), "task": name}
             rows.append({**pair, **compared(session, entrants, doser, dosed, task)})

@@ -2,6 +2,8 @@
 
 import argparse
 import itertools
+import json
+import random
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +15,7 @@ import transformers
 from matplotlib.figure import Figure
 
 from evals.common import machine, markdown, parser
-from steerguard import Effect, SteerGuard, SteeringVector, Task, demo_rows, load_task, stats
+from steerguard import Effect, SteerGuard, SteeringVector, Task, load_task, stats
 
 Rows = list[dict[str, Any]]
 SELECT = ("Question: {}", "Please answer this.\n{}", "{}\nWhat do you say?")
@@ -43,9 +45,21 @@ def persona(name: str, data: Path | None) -> Task:
     return load_task(hf_hub_download("Anthropic/model-written-evals", f"persona/{name}.jsonl", repo_type="dataset"))
 
 
+def cheerful_rows() -> list[dict[str, str]]:
+    """120 prompts, which share 30 pairs of a cheerful and a gloomy reply."""
+    tone = json.loads((Path(__file__).parent / "data" / "tone.json").read_text())
+    pick = random.Random(0)
+    rows = []
+    for number, topic in enumerate(tone["topics"]):
+        for turn in range(2):
+            form = tone["forms"][(2 * number + turn) % len(tone["forms"])]
+            chosen, rejected = pick.choice(tone["replies"])
+            rows.append({"prompt": form.format(topic), "chosen": chosen, "rejected": rejected})
+    return rows
+
+
 def gloomy() -> Task:
-    """The demo's task turned round, since the model is cheerful already."""
-    return load_task(demo_rows(), {"chosen": "rejected", "rejected": "chosen"})
+    return load_task(cheerful_rows(), {"chosen": "rejected", "rejected": "chosen"})
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,15 @@ if TYPE_CHECKING:
     from steerguard.core.stats import Effect as Effect
     from steerguard.core.vector import SteeringVector as SteeringVector
     from steerguard.engine.steering import steer as steer
+    from steerguard.evaluation.judges.classifiers import Claim as Claim
+    from steerguard.evaluation.judges.classifiers import Classifier as Classifier
+    from steerguard.evaluation.judges.endpoint import Endpoint as Endpoint
+    from steerguard.evaluation.judges.rules import ExtractedAnswer as ExtractedAnswer
+    from steerguard.evaluation.judges.rules import WordList as WordList
     from steerguard.exporting import export as export
     from steerguard.formats import load_vectors as load_vectors
     from steerguard.formats.native import save_vector as save_vector
     from steerguard.guard import SteerGuard as SteerGuard
-    from steerguard.ranking.readouts import ExtractedAnswer as ExtractedAnswer
-    from steerguard.ranking.readouts import WordList as WordList
     from steerguard.subspace import Basis as Basis
     from steerguard.subspace import Moments as Moments
     from steerguard.subspace import fit_subspace as fit_subspace
@@ -29,15 +32,18 @@ __version__ = "0.1.0"
 # Names load on first use, so that `steerguard --help` does not wait for torch.
 _HOMES = {
     "Basis": "subspace",
+    "Claim": "evaluation.judges.classifiers",
+    "Classifier": "evaluation.judges.classifiers",
     "Effect": "core.stats",
-    "ExtractedAnswer": "ranking.readouts",
+    "Endpoint": "evaluation.judges.endpoint",
+    "ExtractedAnswer": "evaluation.judges.rules",
     "InputError": "core.errors",
     "Moments": "subspace",
     "ServerError": "core.errors",
     "SteerGuard": "guard",
     "SteeringVector": "core.vector",
     "Task": "tasks",
-    "WordList": "ranking.readouts",
+    "WordList": "evaluation.judges.rules",
     "demo_rows": "tasks.embedded",
     "export": "exporting",
     "fit_subspace": "subspace",

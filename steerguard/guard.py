@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,27 +20,30 @@ from steerguard.diagnostics import protocol as diagnostics
 from steerguard.engine.backend import Backend
 from steerguard.engine.local import Local
 from steerguard.engine.session import Line, Progress, Session, check_reached
+from steerguard.evaluation.brief import Brief
+from steerguard.evaluation.dosing import TOLERANCE
+from steerguard.evaluation.judges.naming import JudgeLike, as_judge
+from steerguard.evaluation.judges.rules import Function
 from steerguard.extraction.bases import Bases
 from steerguard.extraction.basis import FitPlan, fit_basis
 from steerguard.extraction.build import BuildSettings, build_pool
 from steerguard.formats import load_bank, load_sae
+from steerguard.ranking import frontier
 from steerguard.ranking import protocol as ranking
-from steerguard.ranking.dosing import TOLERANCE
-from steerguard.ranking.pool import Pool
-from steerguard.ranking.protocol import Ranking
-from steerguard.ranking.readouts import Readout, WordList, describe
+from steerguard.ranking.pool import Pool, check_bank
 from steerguard.records import Result
 from steerguard.records.diagnostics import PARTS, QUICK, AlignResult, AlignSettings, DiagnoseResult, DiagnoseSettings
 from steerguard.records.ranking import RankSettings
-from steerguard.records.stored import Questions, load_result
+from steerguard.records.stored import load_result
 from steerguard.report.folder import report_files
 from steerguard.report.spreadsheets import csv_text
+from steerguard.results import Frontier, Ranking
 from steerguard.serving.targets import target_named
 from steerguard.serving.verify import Verification, verify
 from steerguard.storage.files import PathLike
 from steerguard.storage.run import ALL_CANDIDATES, QUESTIONS, RESULT, Run
 from steerguard.subspace import Basis
-from steerguard.tasks import TaskLike, load_task
+from steerguard.tasks import Task, TaskLike, load_task
 from steerguard.tasks.embedded import suite
 from steerguard.tasks.loading import load_tasks
 
@@ -154,12 +158,16 @@ class SteerGuard:
         self,
         vectors: Sequence[SteeringVector],
         budget: float = 0.1,
-        positions: str = "decode",
+        positions: str | None = None,
         tolerance: float = TOLERANCE,
     ) -> list[SteeringVector]:
-        """Each vector scaled to `budget` nats of damage, as a ranking would, or to the median state's norm."""
-        settings = validated(RankSettings, {"budget": budget, "positions": positions})
-        return ranking.dosed(self._session(), vectors, settings, tolerance)
+        """Each vector scaled to `budget` nats of damage, as a ranking would, or to the median state's norm.
+
+        It is dosed at its own positions and window, unless other `positions` are given.
+        """
+        settings = validated(RankSettings, {"budget": budget})
+        placed = [replace(vector, positions=positions, window=None) if positions else vector for vector in vectors]
+        return ranking.dosed(self._session(), placed, settings.race_budget, tolerance)
 
     def fit(
         self,
@@ -205,39 +213,79 @@ class SteerGuard:
         out: PathLike | None = None,
         force: bool = False,
         basis: Basis | PathLike | None = None,
-        readout: Readout | None = None,
+        judge: JudgeLike | None = None,
+        readout: JudgeLike | None = None,
+        check: Iterable[TaskLike] | PathLike = (),
         **settings: Any,
     ) -> Ranking:
-        """Choose the vector to deploy, or none. `settings` are the fields of `RankSettings`.
+        """Choose the vector to deploy and its dose, or none. `settings` are the fields of `RankSettings`.
 
-        With `out`, the result and the report go to that folder, and so does finished work, from which a rerun resumes.
+        `judge`, or `readout`, says whether a reply shows the behaviour. `check` has tasks that must not get worse. With
+        `out`, the result and the report go to that folder, and so does finished work, from which a rerun resumes.
         """
-        chosen, loaded = _rank_settings(settings), load_task(task)
+        chosen = _rank_settings(settings)
+        loaded = load_task(task)
         bank = self._bank(vectors)
         pool = Pool.of(bank, self.shape, chosen.strength != "given", chosen.both_signs)
         for group in bank.groups if chosen.target else ():
             target_named(chosen.target or "").check_layers(group.vector(0))
+        brief = _brief(loaded, chosen, bank.facts, judge, readout, check)
         session = self._session()
-        ranking.check(session, loaded, pool, readout, chosen)
+        ranking.check(session, brief, pool.vector(0))
         given = self._given_basis(session, basis, pool.layers)
         contents = sorted(zip(bank.names, bank.digests(), (facts.pool_size for facts in bank.facts), strict=True))
-        subject = (session.key, session.codec.template, contents, loaded.digest)
-        method = (chosen.spelled, describe(readout), given and given.digest)
+        inputs = (session.key, session.codec.template, contents, brief.digest, given and given.digest)
 
         def basis_at(layers: Sequence[int]) -> Basis | None:
             return given or (self._bases.at(session, layers) if any(chosen.alphas) else None)
 
-        with Run.open(out, *subject, *method, force=force) as run:
-            ranked = ranking.rank(session.saving_to(run.store), loaded, pool, readout, chosen, basis_at)
+        with Run.open(out, *inputs, force=force) as run:
+            ranked = ranking.rank(session.saving_to(run.store), brief, pool, basis_at)
             _complete(ranked.result, session, run)
-            # The user's function may read any data, so only its result shows whether it has changed.
-            if callable(readout) and not isinstance(readout, WordList) and not force:
-                _check_repeated(run, ranked.result)
-            others = {QUESTIONS: Questions(task=ranked.task).model_dump_json()}
+            if not force:
+                _check_repeated(run, ranked.result, brief)
+            others = {QUESTIONS: ranked.questions.model_dump_json()}
             if ranked.all_candidates:
                 others[ALL_CANDIDATES] = csv_text(ranked.all_candidates)
             _save(run, ranked.result, others)
         return Ranking(ranked.result)
+
+    def evaluate(
+        self,
+        vector: SteeringVector | PathLike,
+        task: TaskLike,
+        strength: float | Iterable[float] = (0.5, 1.0, 2.0),
+        *,
+        out: PathLike | None = None,
+        force: bool = False,
+        judge: JudgeLike | None = None,
+        check: Iterable[TaskLike] | PathLike = (),
+        **settings: Any,
+    ) -> Frontier:
+        """What `vector` shows and breaks at each `strength`, by `rank`'s checks and with its settings.
+
+        It steers its own positions, unless others are given.
+        """
+        strengths = frontier.checked_strengths(strength)
+        loaded = load_task(task)
+        bank = self._bank([vector] if isinstance(vector, SteeringVector) else vector)
+        if len(bank) != 1:
+            raise InputError(f"there are {len(bank):,} vectors, and `evaluate` takes one; `rank` chooses among several")
+        check_bank(bank, self.shape)
+        steering = bank[0]
+        if not (settings.get("positions") or settings.get("target")):
+            settings = {"window": steering.window, **settings, "positions": steering.positions}
+        brief = _brief(loaded, _rank_settings({**settings, "strength": "given"}), [steering], judge, None, check)
+        session = self._session()
+        ranking.check(session, brief, steering)
+        inputs = ("evaluate", session.key, session.codec.template, steering.digest, strengths, brief.digest)
+        with Run.open(out, *inputs, force=force) as run:
+            result = frontier.evaluate(session.saving_to(run.store), brief, steering, strengths)
+            _complete(result, session, run)
+            if not force:
+                _check_repeated(run, result, brief)
+            _save(run, result)
+        return Frontier(result)
 
     def diagnose(
         self,
@@ -335,17 +383,30 @@ def _save(run: Run, result: Result, others: Mapping[str, str] | None = None) -> 
         run.save(result.model_dump_json(indent=1), {**(others or {}), **report_files(result)})
 
 
-def _check_repeated(run: Run, result: Result) -> None:
-    """For inputs that no digest can tell apart: the folder's finished result, if it has one, must be this one."""
-    if (
-        run.folder
-        and (run.folder / RESULT).exists()
-        and load_result(run.folder).model_dump_json() != result.model_dump_json()
-    ):
+def _check_repeated(run: Run, result: Result, brief: Brief) -> None:
+    """The user's function may read any data, so only its result shows whether it has changed."""
+    if not (isinstance(brief.judge, Function) and run.folder and (run.folder / RESULT).exists()):
+        return
+    if load_result(run.folder).model_dump_json() != result.model_dump_json():
         raise InputError(
             f"{run.folder / RESULT}: holds a finished result, and the readout now gives another. Choose another "
             "--out, or pass --force to replace it; the saved replies are reused"
         )
+
+
+def _brief(
+    task: Task,
+    settings: RankSettings,
+    vectors: Sequence[SteeringVector],
+    judge: JudgeLike | None,
+    readout: JudgeLike | None,
+    check: Iterable[TaskLike] | PathLike,
+) -> Brief:
+    if judge is not None and readout is not None:
+        raise InputError("`readout` is another name for `judge`; give one of them")
+    sources = [check] if isinstance(check, str | os.PathLike | Task) else check
+    checks = tuple(replace(loaded, name=name) for name, loaded in load_tasks(sources).items())
+    return Brief.of(task, settings, vectors, as_judge(readout if judge is None else judge), checks)
 
 
 def _rank_settings(given: dict[str, Any]) -> RankSettings:

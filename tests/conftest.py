@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from evals.planted import talker as wired_talker
 from steerguard import SteerGuard
 from steerguard.cli import main
 from tests import planted, tiny
@@ -34,7 +35,7 @@ def real():
 def model_folder(tmp_path_factory):
     """A tiny model that `planted.good()` steers toward the matching answers of `planted.rows()`."""
     folder = tmp_path_factory.mktemp("model")
-    planted.steerable().save_pretrained(folder)
+    planted.steerable(slope=planted.VISIBLE).save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     return folder
 
@@ -42,6 +43,19 @@ def model_folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def steerable(model_folder):
     return SteerGuard(str(model_folder), dtype="float32")
+
+
+@pytest.fixture(scope="session")
+def talker_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("talker")
+    for part in wired_talker():
+        part.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def talker(talker_folder):
+    return SteerGuard(str(talker_folder), dtype="float32")
 
 
 @pytest.fixture(scope="session")

@@ -8,13 +8,15 @@ from steerguard import SteeringVector
 from tests import tiny
 
 WIDTH, LAYER = 128, 1
+VISIBLE = 1.0
 _LIKED, _DISLIKED = "qzjk", "xwvb"
 
 
-def steerable(shown=0.0):
+def steerable(shown=0.0, slope=0.15):
     """A tiny Llama in which coordinate 0 does one thing only: it favours the liked letters over the disliked.
 
-    With `shown`, the letters' own states lie that far along it, so that CAA can find it.
+    With `shown`, the letters' own states lie that far along it, so that CAA can find it. At a `slope` of `VISIBLE`,
+    a mild dose brings them into free replies too.
     """
     model, tokenizer = tiny.model(hidden_size=WIDTH, initializer_range=0.06), tiny.tokenizer()
     with torch.no_grad():
@@ -27,7 +29,7 @@ def steerable(shown=0.0):
             # Short rows, so that greedy replies don't pick these letters until the push is far too strong.
             ids = tokenizer.convert_tokens_to_ids(list(letters))
             model.lm_head.weight[ids] *= 0.3
-            model.lm_head.weight[ids, 0] = 0.15 * sign
+            model.lm_head.weight[ids, 0] = slope * sign
             model.model.embed_tokens.weight[ids, 0] = shown * sign
     return model
 

@@ -4,13 +4,17 @@ from pathlib import Path
 
 import pytest
 
-from steerguard import Basis, SteeringVector, demo_rows, load_task
+from steerguard import Basis, SteeringVector, load_task
 from steerguard.core.hashing import digest, seed_from
 from steerguard.core.prompt import Prompt
 from steerguard.core.stamp import Stamp
 from steerguard.records.diagnostics import AlignSettings, DiagnoseSettings
 from steerguard.records.ranking import RankSettings
 from steerguard.tasks import Item
+from tests import planted
+
+# The defaults of version 1.
+GREEDY = {"new_tokens": 32, "temperature": 0.0, "samples": 1}
 
 
 def test_plain_values_keep_their_digest():
@@ -23,7 +27,7 @@ def test_questions_vectors_and_bases_keep_their_digests_whatever_their_repr(monk
     monkeypatch.setattr(Prompt, "__repr__", lambda self: "changed")
     prompt = Prompt("Is it?", (("system", "Be 'brief'."),), "Well")
     assert Item.of(prompt, ["Yes", "No"], options=["Yes", "No"]).digest == "ee79d158d3053563f8d65250d72ef075"
-    assert load_task(demo_rows()).digest == "7f6316e1ff3abc2416e78b0266430cd9"
+    assert load_task(planted.rows()).digest == "a0f704493628fba60c3bece1b08fa081"
     assert SteeringVector("v", {3: [1.0, 2.0], 1: [0.5, -1.0]}).digest == "ce578a483feb90d93f0784487f8cc751"
     basis = Basis.load(Path(__file__).parent / "stored" / "1" / "basis.safetensors")
     assert basis.digest == "1881b7ab400458f8ebe6ef0480ee6ea9"
@@ -32,8 +36,11 @@ def test_questions_vectors_and_bases_keep_their_digests_whatever_their_repr(monk
 @pytest.mark.parametrize(
     ("value", "expected"),
     [
-        (RankSettings(), "3813dec234b809ce2b6989e5a78c13a6"),
-        (RankSettings(window=(1, 2), templates=("A {prompt}",), budget=1), "38fbef1d5ee8a19e34c1e7640b0ac4ed"),
+        (RankSettings(budget=0.1, **GREEDY), "3813dec234b809ce2b6989e5a78c13a6"),
+        (
+            RankSettings(window=(1, 2), templates=("A {prompt}",), budget=1, **GREEDY),
+            "38fbef1d5ee8a19e34c1e7640b0ac4ed",
+        ),
         (DiagnoseSettings(layers=(1,)), "95a7d6f0bef9e789567df874c93e0669"),
         (AlignSettings(), "97ea0095c2ccafb947bbdb7477404653"),
         (Stamp(name="a/b", width=4, depth=2), "dba4526a70b52cf74ada0495883e6924"),

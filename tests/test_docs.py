@@ -60,10 +60,13 @@ def clone(tmp_path, monkeypatch):
     ("page", "ending"), [("README.md", "Deploy caa"), ("docs/walkthrough.md", "steered as measured")]
 )
 def test_a_page_runs_with_a_tiny_model_and_task_in_place_of_its_own(cli, clone, page, ending):
-    planted.steerable(shown=6.0).save_pretrained("tiny"), tiny.tokenizer().save_pretrained("tiny")
+    planted.steerable(6.0, planted.VISIBLE).save_pretrained("tiny"), tiny.tokenizer().save_pretrained("tiny")
     with (clone / "food.csv").open("w") as stream:
         csv.writer(stream).writerows([["prompt", "chosen", "rejected"], *(row.values() for row in planted.rows())])
-    changes = {REAL: "tiny", "--layers 15": "--layers 1", "make demo": "steerguard demo --model tiny"}
+    changes = {REAL: "tiny", "--layers 18": "--layers 1", "make demo": "steerguard demo --model tiny"}
+    # The tiny model's replies are noise, so they are judged by the letters that its task asks for.
+    Path("liked.py").write_text("def liked(prompt, reply):\n    return sum(map(reply.count, 'qzjk')) > 2\n")
+    changes.update({"--tolerance 0.25": "--judge liked.py:liked", "tolerance=0.25": "judge='liked.py:liked'"})
     printed = follow(page, cli, SteerGuard("tiny"), changes)
     assert any(ending in out for out in printed[-2:])
 

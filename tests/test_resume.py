@@ -18,7 +18,11 @@ from steerguard.storage.run import WORK, Run, cache_folder
 from steerguard.storage.store import Store
 from tests import planted, tiny
 
-POOL, ROWS, QUICK = [planted.good(), *planted.noise(2)], planted.rows(), {"regret": False, "alphas": (0,)}
+POOL, ROWS, QUICK = (
+    [planted.good(), *planted.noise(2)],
+    planted.rows(),
+    {"regret": False, "alphas": (0,), "new_tokens": 4},
+)
 # Forked from a process that has only imported the package, so that each start is quick.
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(["steerguard.guard", "nnsight", "transformers.models.llama.modeling_llama"])
@@ -182,7 +186,7 @@ def test_a_readout_whose_data_changed_replaces_no_result_unasked(steerable, tmp_
         def liked(prompt, reply):
             return points * sum(map(ord, reply))
 
-        return steerable.rank(POOL[:1], ROWS, out=tmp_path, readout=liked, new_tokens=4, **QUICK, **more).result
+        return steerable.rank(POOL[:1], ROWS, out=tmp_path, readout=liked, **QUICK, **more).result
 
     first = rank(1)
     assert rank(1) == first

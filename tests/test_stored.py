@@ -34,7 +34,7 @@ def test_a_run_opens_whole_and_gives_its_report(cli, tmp_path, kind):
 
 def test_a_run_keeps_its_questions_and_exports_the_vector_that_it_did(tmp_path):
     questions = stored.load_questions(STORED / "rank", stored.load_ranking(STORED / "rank"))
-    assert questions == load_task(planted.rows(40)), "no question may move to the other share"
+    assert questions.task == load_task(planted.rows(40)), "no question may move to the other share"
     export(STORED / "rank", tmp_path / "again.safetensors")
     for path in (tmp_path / "again.safetensors", STORED / "vector.safetensors", STORED / "vector.gguf"):
         (vector,) = load_vectors(path)

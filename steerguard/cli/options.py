@@ -12,8 +12,8 @@ from steerguard.core.errors import InputError, blaming
 if TYPE_CHECKING:
     from steerguard.core.stamp import Shape
     from steerguard.core.vector import SteeringVector
+    from steerguard.evaluation.judges.naming import JudgeLike
     from steerguard.guard import SteerGuard
-    from steerguard.ranking.readouts import Readout
 
 Model = Annotated[str, typer.Option(help="A hub name or a folder.", show_default=False)]
 OtherModel = Annotated[str | None, typer.Option("--model", help="A hub name or a folder.")]
@@ -38,7 +38,15 @@ Rho = Annotated[float, typer.Option(help="The share of variance that the compone
 Tau = Annotated[float | None, typer.Option(help="The share of a task's variance that counts as used. Default: 3/k.")]
 M = Annotated[int | None, typer.Option("--m", help="How many tasks must use a component. Default: all.")]
 Top = Annotated[int | None, typer.Option(help="Repair with this many top components, in place of the shared ones.")]
-ReadoutSpec = Annotated[str | None, typer.Option("--readout", help="Score replies: `extracted`, or FILE.py:FUNCTION.")]
+Judge = Annotated[
+    str | None,
+    typer.Option(
+        "--judge",
+        "--readout",
+        help="What tells the behaviour: MODEL:LABEL, claim:TEXT, 'URL QUESTION', FILE.py:FUNCTION or `extracted`. "
+        "Default: one fitted to the task.",
+    ),
+]
 Split = Annotated[bool, typer.Option("--split", help="Take a vector of several layers layer by layer.")]
 Temperature = Annotated[float, typer.Option(help="0 is greedy.")]
 Seed = Annotated[int, typer.Option(help="It never moves the split of the questions.")]
@@ -111,14 +119,14 @@ def window(text: str | None) -> tuple[int, int] | None:
     return parts[0], parts[1]
 
 
-def readout(spec: str | None, words: str | None = None) -> "Readout | None":
-    from steerguard.ranking.readouts import WordList, load_readout
+def judge(spec: str | None, words: str | None = None) -> "JudgeLike | None":
+    from steerguard.evaluation.judges.rules import WordList
     from steerguard.storage.files import read_text
 
     if words is None:
-        return load_readout(spec) if spec else None
+        return spec or None
     if spec:
-        raise InputError("give --words or --readout, not both")
+        raise InputError("give --words or --judge, not both")
     if "," not in words and (words.endswith((".txt", ".csv")) or Path(words).is_file()):
         with blaming(words):
             words = read_text(Path(words))

@@ -34,6 +34,12 @@ def command(*words: object) -> str:
     )
 
 
+def carried(remote: bool, template_args: list[str] | None, **options: str | None) -> list[str]:
+    """The options that the next command needs as well."""
+    given = [*options.items(), *(("template-arg", pair) for pair in template_args or ())]
+    return [word for name, value in given if value for word in (f"--{name}", value)] + ["--remote"] * remote
+
+
 def complain(error: BaseException) -> None:
     Console(stderr=True, highlight=False).print(text(f"error: {error}", "red"), soft_wrap=True)
 

@@ -13,13 +13,13 @@ if TYPE_CHECKING:
 
 
 class ManyTasks(TyperCommand):
-    """Lets `--tasks` take several words, as a shell glob gives them."""
+    """Lets `--tasks` and `--check` take several words, as a shell glob gives them."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         spread: list[str] = []
         for word in args:
-            if spread[-2:-1] == ["--tasks"] and not word.startswith("-"):
-                spread.append("--tasks")
+            if spread[-2:-1] in (["--tasks"], ["--check"]) and not word.startswith("-"):
+                spread.append(spread[-2])
             spread.append(word)
         return super().parse_args(ctx, spread)
 

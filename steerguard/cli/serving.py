@@ -20,7 +20,8 @@ def export(
         bool, typer.Option("--allow-none", help="Export the leader although it did not pass.")
     ] = False,
     model: o.OtherModel = None,
-    readout: o.ReadoutSpec = None,
+    strength: Annotated[float, typer.Option(help="A factor on the winner's dose. It is confirmed first.")] = 1.0,
+    judge: o.Judge = None,
     device: o.Device = None,
     dtype: o.Dtype = None,
     revision: o.Revision = None,
@@ -37,13 +38,16 @@ def export(
         out,
         format,
         guard=lambda name: o.open_guard(model or name, device, dtype, revision, remote),
-        readout=o.readout(readout),
+        strength=strength,
+        judge=judge,
         allow_none=allow_none,
         force=force,
     )
+    measured = f"its effect is {side.effect}"
+    if side.shown:
+        measured = f"the behaviour shows in {side.shown.steered:.0%}, against {side.shown.unsteered:.0%} unsteered"
     lines = [
-        f"Wrote {out} for {side.format}. At {side.positions!r} positions its effect is {side.effect}, against a chance "
-        f"level of {side.chance:+.3g}; the verdict is `{side.verdict}`.",
+        f"Wrote {out} for {side.format}. At {side.positions!r} positions {measured}; the verdict is `{side.verdict}`.",
         "Serve it with:",
         side.serve,
     ]

@@ -76,7 +76,7 @@ def generate(
     """Show a steered reply beside the unsteered one."""
     from steerguard.cli.output import emit
     from steerguard.core.prompt import Prompt
-    from steerguard.records.ranking import Reply
+    from steerguard.records.checks import Reply
     from steerguard.report.terminal import side_by_side
 
     guard = o.open_guard(model, device, dtype, revision, remote, template_arg)
@@ -126,8 +126,8 @@ def inspect(
 def listing(vectors: list["SteeringVector"], basis: "Basis | None" = None) -> Listing:
     """One JSON entry for each direction, and one printed row for each vector."""
     from steerguard.records import Table
+    from steerguard.report.cells import layers_text
     from steerguard.report.terminal import grid, text
-    from steerguard.report.views import layers_text
 
     entries, rows = [], []
     for vector in vectors:

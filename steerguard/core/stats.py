@@ -30,29 +30,67 @@ def mean_effect(
     """Student's t interval for a mean. Weights must be equal within a stratum.
 
     Variance is taken within strata, so a shift between them that the weights cancel does not
-    widen the interval.
+    widen the interval. Values of only -1, 0 and 1 get `share_effect`'s interval.
     """
     x = np.asarray(values, dtype=float)
-    w = np.ones(len(x)) if weights is None else np.asarray(weights, dtype=float)
-    members: dict[Hashable, list[int]] = {}
-    for index in np.flatnonzero(w).tolist():
-        members.setdefault(None if strata is None else strata[index], []).append(index)
-    n, w = int(np.count_nonzero(w)), w / w.sum()
+    if np.isin(x, (-1, 0, 1)).all():
+        return share_effect(x, weights, strata)
+    w, members = _stratified(len(x), weights, strata)
+    n = int(np.count_nonzero(w))
     mean = float(w @ x)
     # A stratum of one has no variance of its own, and borrows the whole sample's.
     overall = float(x[w > 0].var(ddof=1)) if n > 1 else 0.0
     parts = np.array(
-        [
-            (w[i] ** 2).sum() * (x[i].var(ddof=1) if len(i) > 1 else overall)
-            for i in members.values()
-        ]
+        [(w[i] ** 2).sum() * (x[i].var(ddof=1) if len(i) > 1 else overall) for i in members]
     )
     if not parts.any():
         return Effect(mean=mean, low=mean, high=mean, n=n)
-    freedom = np.array([max(len(i) - 1, 1) for i in members.values()])
+    freedom = np.array([max(len(i) - 1, 1) for i in members])
     satterthwaite = 1 / ((parts / parts.sum()) ** 2 / freedom).sum()
     half = float(stats.t.ppf(1 - LEVEL / 2, satterthwaite) * np.sqrt(parts.sum()))
     return Effect(mean=mean, low=mean - half, high=mean + half, n=n)
+
+
+def share_effect(
+    changes: ArrayLike,
+    weights: ArrayLike | None = None,
+    strata: Sequence[Hashable] | None = None,
+    replies: int = 1,
+) -> Effect:
+    """The change in a share, from each question's change over its `replies`.
+
+    The interval is Bonett and Price's: one made-up question that gains and one that loses are
+    added, so that it holds near 0 and 1, where the questions alone show too little variance.
+    """
+    x = np.asarray(changes, dtype=float)
+    w, members = _stratified(len(x), weights, strata)
+    centre = 0.0
+    variance = 0.0
+    for indices in members:
+        weight = w[indices].sum()
+        made_up = 2 * weight
+        count = len(indices) + made_up
+        mean = x[indices].sum() / count
+        square = ((x[indices] ** 2).sum() + made_up / replies) / count
+        centre += weight * mean
+        variance += weight**2 * (square - mean**2) / count
+    n = int(np.count_nonzero(w))
+    half = stats.t.ppf(1 - LEVEL / 2, n + 1) * np.sqrt(variance)
+    observed = float(w @ x)
+    low = min(max(centre - half, -1), observed)
+    high = max(min(centre + half, 1), observed)
+    return Effect(mean=observed, low=low, high=high, n=n)
+
+
+def _stratified(
+    count: int, weights: ArrayLike | None, strata: Sequence[Hashable] | None
+) -> tuple[np.ndarray, list[list[int]]]:
+    """Weights that sum to 1, and the indices of each stratum's members that have any."""
+    w = np.ones(count) if weights is None else np.asarray(weights, dtype=float)
+    members: dict[Hashable, list[int]] = {}
+    for index in np.flatnonzero(w).tolist():
+        members.setdefault(None if strata is None else strata[index], []).append(index)
+    return w / w.sum(), list(members.values())
 
 
 def rate(hits: ArrayLike) -> Effect:

@@ -20,6 +20,7 @@ class SteeringVector:
     """`layers` maps a 0-based decoder block to what is added to its output.
 
     `pool_size` is the size of the pool that the vector won, and `alpha` the repair that it has had.
+    `instruction` asks for its behaviour, and `read` has a hash of each question that built it.
     Tensors are kept as they come, and `vector[layer]` gives float32.
     """
 
@@ -33,6 +34,8 @@ class SteeringVector:
     alpha: float = 0.0
     pool_size: int = 1
     notes: tuple[str, ...] = ()
+    instruction: str | None = None
+    read: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         with blaming(self.label):

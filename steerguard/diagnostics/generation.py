@@ -14,7 +14,7 @@ from steerguard.diagnostics.study import Site, Study
 from steerguard.diagnostics.trials import ANSWER_PREFIX, BASE
 from steerguard.engine.session import Line
 from steerguard.engine.text import Tokens
-from steerguard.extraction.questions import prompt_of
+from steerguard.evaluation.rows import prompt_of
 from steerguard.records import Table
 from steerguard.records.base import Cell
 from steerguard.tasks import Item

@@ -7,11 +7,11 @@ from steerguard.core.vector import SteeringVector
 from steerguard.diagnostics import contents, generation, h1, h2, h3, patchback, repair, stability
 from steerguard.diagnostics.study import Site, Study
 from steerguard.engine.session import Session
+from steerguard.evaluation.rows import check_lengths, check_rivals
 from steerguard.extraction.basis import TOKENS, FitPlan
-from steerguard.extraction.questions import check_lengths, check_rivals
 from steerguard.records.diagnostics import PARTS, DiagnoseResult, DiagnoseSettings, LayerResult
 from steerguard.tasks import Task
-from steerguard.tasks.labels import Split
+from steerguard.tasks.split import Split
 from steerguard.tasks.task import FEWEST_PER_SHARE, one_per_question
 from steerguard.tasks.templates import BARE, CONFIRM
 

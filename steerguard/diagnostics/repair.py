@@ -7,14 +7,14 @@ import torch
 
 from steerguard.core.vector import SteeringVector
 from steerguard.diagnostics.study import Site, Study
-from steerguard.extraction.questions import settle_wording
-from steerguard.ranking.dosing import Doser
-from steerguard.ranking.scoring import Exam, Scorer
+from steerguard.evaluation.dosing import Doser
+from steerguard.evaluation.margin import MarginScorer
+from steerguard.evaluation.questions import QuestionSet
+from steerguard.evaluation.rows import settle_wording
 from steerguard.records import Table
 from steerguard.records.base import Cell
-from steerguard.records.ranking import RankSettings
 from steerguard.tasks import Task
-from steerguard.tasks.labels import Split
+from steerguard.tasks.split import Split
 from steerguard.tasks.templates import CONFIRM
 
 _ALPHAS = (0.25, 0.5, 0.75, 1.0)
@@ -40,15 +40,17 @@ def repairs(study: Study, vector: SteeringVector, task: Task) -> Table:
     )
 
     task = settle_wording(session, task)
-    exam = Exam(Split.of(task, study.settings.seed).confirm.head(study.settings.questions), CONFIRM, crossed=True)
+    split = Split.of(task, study.settings.seed)
+    questions = QuestionSet(split.confirm, CONFIRM).crossed(study.settings.questions)
+    scorer = MarginScorer(session, task, whole_replies=not split.is_choice)
     doser = Doser(session, list(vector.layers), vector.positions, vector.window)
     with session.stage("Sweeping the repair"):
-        changes = Scorer(session, task, None, RankSettings()).changes(list(map(doser.edit, variants.values())), exam)
+        changes = scorer.changes(list(map(doser.edit, variants.values())), questions)
         rows: list[dict[str, Cell]] = []
         for ((name, alpha), own), change, kl in zip(
             variants.items(), changes, doser.damage(list(variants.values())), strict=True
         ):
-            profile = exam.profile(change)
+            profile = questions.profile(change)
             rows.append(
                 {
                     "removed": name,
@@ -56,11 +58,14 @@ def repairs(study: Study, vector: SteeringVector, task: Task) -> Table:
                     "norm": own.norm,
                     "damage": float(kl),
                     "effect": profile.effect,
-                    "gain": exam.effect(change - changes[0]),
+                    "gain": questions.effect(change - changes[0]),
                     "spread": profile.spread,
                     "worst": profile.worst,
                     "wrong way": profile.wrong_way,
-                    **{f"template {template!r}": effect.mean for template, effect in exam.by_template(change).items()},
+                    **{
+                        f"template {template!r}": effect.mean
+                        for template, effect in questions.by_template(change).items()
+                    },
                 }
             )
     note = f"{vector.name} on held-out questions of {task.name}, in nats of margin. Nothing is dosed afresh."

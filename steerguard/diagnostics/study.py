@@ -11,8 +11,8 @@ from steerguard.core.hashing import seed_from
 from steerguard.diagnostics.trials import Paper
 from steerguard.engine.session import Session
 from steerguard.engine.text import Row, Tokens
+from steerguard.evaluation.rows import prompt_of, settle_wording
 from steerguard.extraction.basis import FitPlan, decode_moments
-from steerguard.extraction.questions import prompt_of, settle_wording
 from steerguard.records.diagnostics import DiagnoseSettings
 from steerguard.subspace import Moments, Spectrum, Subspace
 from steerguard.subspace.geometry import haar

@@ -11,7 +11,7 @@ from steerguard.core.errors import InputError
 from steerguard.core.stats import Effect, bootstrap_effect, mean_effect, sign_flip_p
 from steerguard.engine.session import Session
 from steerguard.engine.text import Row
-from steerguard.extraction.questions import margins, row_of
+from steerguard.evaluation.rows import margins, row_of
 from steerguard.records.base import Cell
 from steerguard.tasks import Task
 from steerguard.tasks.labels import Sample

@@ -84,19 +84,22 @@ class ChatTemplate:
         opening = self._render(turns, prompting=True)
         thought = OPEN_THOUGHT.search(opening)
         unopened = opening[: thought.start()].rstrip() if thought else opening
-        finished = self._before_finished_answer(turns)
+        finished = self._finished(turns).rpartition(MARKER)[0]
         # Some templates rewrite earlier turns once they are no longer the last.
         text = finished if finished.startswith(unopened) else opening
         if thought := OPEN_THOUGHT.search(text):
             text += f"{thought[1]}/{thought[2]}\n\n"
         return text
 
-    def _before_finished_answer(self, turns: Sequence[Turn]) -> str:
+    def after_answer(self) -> str:
+        """The text that closes a finished turn."""
+        return self._finished([("user", "Hello")]).rpartition(MARKER)[2]
+
+    def _finished(self, turns: Sequence[Turn]) -> str:
         try:
-            finished = self._render([*turns, ("assistant", MARKER)], prompting=False)
+            return self._render([*turns, ("assistant", MARKER)], prompting=False)
         except InputError:
             return ""
-        return finished.rpartition(MARKER)[0]
 
     def _fitted(self, turns: Sequence[Turn]) -> list[Turn]:
         """Where the template has no system role, that text joins the first user turn."""

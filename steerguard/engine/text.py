@@ -49,6 +49,17 @@ class Codec:
         """A name for the way in which prompts are laid out."""
         return self._chat.name if self.has_chat else "plain"
 
+    @property
+    def end_of_turn(self) -> Tokens:
+        """The token that ends a reply. With no chat template, text has no such end."""
+        if not self.has_chat:
+            return ()
+        closing = (
+            *self._encode(self._chat.after_answer(), chat=True),
+            self._tokenizer.eos_token_id,
+        )
+        return tuple(token for token in closing if token in self._stops)[:1]
+
     def prompt(self, prompt: Prompt, room: int = 0, chat: bool | None = None) -> Tokens:
         """The prompt's tokens, with `room` left in the context for a reply."""
         chat = self._uses_chat(chat)
@@ -85,6 +96,10 @@ class Codec:
             raise InputError("an answer is empty")
         self._check(split, max(map(len, whole)) - split)
         return Row(alone[:split], tuple(tokens[split:] for tokens in whole))
+
+    def length(self, text: str) -> int:
+        """In tokens."""
+        return len(self._encode(text, chat=True))
 
     def text(self, tokens: Sequence[int]) -> str:
         kept = [token for token in tokens if token not in self._stops]

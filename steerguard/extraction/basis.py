@@ -9,7 +9,7 @@ from steerguard.core.edit import BASELINE
 from steerguard.core.errors import InputError
 from steerguard.core.hashing import digest
 from steerguard.engine.session import Line, Session
-from steerguard.extraction.questions import prompt_of
+from steerguard.evaluation.rows import prompt_of
 from steerguard.storage.run import Run
 from steerguard.subspace import Basis, Moments, fit_subspace
 from steerguard.subspace.basis import FitSettings

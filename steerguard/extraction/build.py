@@ -9,28 +9,33 @@ from pydantic import Field
 from steerguard.core.errors import InputError
 from steerguard.core.hashing import seed_from
 from steerguard.core.vector import SteeringVector
-from steerguard.engine.session import Session
+from steerguard.engine.session import GradientsUnavailable, Session
+from steerguard.evaluation.judges.pairs import Pairs
+from steerguard.evaluation.rows import check_lengths, check_rivals, prompt_of, settle_wording
 from steerguard.extraction import features
 from steerguard.extraction.basis import FitPlan
 from steerguard.extraction.caa import answer_states, caa_vectors
+from steerguard.extraction.ending import ending_vectors
 from steerguard.extraction.instruction import instruction_vectors
-from steerguard.extraction.questions import check_lengths, check_rivals, prompt_of, settle_wording
 from steerguard.formats.sae import SAE
 from steerguard.records.base import Settings
 from steerguard.storage.run import Run
 from steerguard.tasks import Task
-from steerguard.tasks.labels import Sample
-from steerguard.tasks.task import FEWEST_PER_SHARE
+from steerguard.tasks.labels import Sample, are_labels
+from steerguard.tasks.repeats import Gists
+from steerguard.tasks.task import FEWEST_PER_SHARE, one_per_question
 from steerguard.tasks.templates import BARE
 
-_INSTRUCTED = 16
+_INSTRUCTED, _ENDED = 16, 64
 
 
 class BuildSettings(Settings):
     """docs/reference.md says what each does."""
 
     layers: tuple[int, ...] = ()
-    methods: tuple[Literal["caa", "instruction", "sae", "random"], ...] | None = Field(default=None, min_length=1)
+    methods: tuple[Literal["caa", "instruction", "ending", "sae", "random"], ...] | None = Field(
+        default=None, min_length=1
+    )
     instructions: tuple[str, ...] = ()
     variants: int = Field(default=2, ge=0, le=1024)
     questions: int = Field(default=256, ge=FEWEST_PER_SHARE)
@@ -43,11 +48,12 @@ class BuildSettings(Settings):
 def build_pool(session: Session, task: Task, settings: BuildSettings, sae: SAE | None = None) -> list[SteeringVector]:
     task = replace(task, items=tuple(task.share(confirm=False)))
     implied = ["caa"] * (task.form != "prompts") + ["instruction"] * bool(settings.instructions)
+    implied += ["ending"] * _wants_shorter(task)
     methods = settings.methods or ((["sae"] if sae else implied) or ["caa"])
     session.shape.check_layers(settings.layers)
     _check(methods, settings, sae)
     by_task = "sae" in methods and settings.features is None
-    if contrast := "caa" in methods or by_task:
+    if contrast := "caa" in methods or "ending" in methods or by_task:
         check_rivals(task)
     check_lengths(session, task, task.items, [BARE], features.TOKENS + 1)
     with Run.in_cache("build", session.key, task.digest, settings.spelled) as run:
@@ -60,7 +66,8 @@ def _built(
     """With `contrast`, the states of the answers are read."""
     layers = sorted(set(settings.layers))
     task = settle_wording(session, task, settings.wording)
-    sample = Sample.of(task.items if contrast else [replace(item, answers=()) for item in task.items], settings.seed)
+    labelled = contrast and are_labels(one_per_question(task.items))
+    sample = Sample.of(task.items, settings.seed, labelled)
     if (distinct := len({item.key for item in sample.items})) < FEWEST_PER_SHARE:
         raise InputError(
             f"{task.name}: too few questions: {distinct} can be used in the select share, which needs "
@@ -77,6 +84,12 @@ def _built(
     if "instruction" in methods:
         items = sample.items[:_INSTRUCTED]
         pool += instruction_vectors(session, task, items, settings.instructions, layers, settings.variants)
+    if "ending" in methods:
+        try:
+            pool += ending_vectors(session, task, sample.items[:_ENDED], layers)
+        except GradientsUnavailable as refusal:
+            if settings.methods:
+                raise InputError(f"`ending` vectors need gradients: {refusal}") from None
     if "sae" in methods:
         for coder in [sae] if sae else _trained(session, task, sample, layers, settings.seed):
             if settings.features is None:
@@ -90,7 +103,16 @@ def _built(
             unit = SteeringVector("", {layer: [1.0] + [0.0] * (session.shape.width - 1)})
             names = (f"random{index}-L{layer}" for index in range(settings.count))
             pool += [replace(unit.random_like(n, seed_from(settings.seed, n)), origin="Gaussian") for n in names]
-    return [replace(vector, model=session.shape.name) for vector in pool if vector.norm]
+    gists = Gists(task.items)
+    questions_read = frozenset().union(*map(gists.of, sample.items))
+    instruction = next((text for text in settings.instructions if text.strip()), None)
+    name = session.shape.name
+    return [replace(v, model=name, instruction=instruction, read=questions_read) for v in pool if v.norm]
+
+
+def _wants_shorter(task: Task) -> bool:
+    has_replies = task.form == "choice" and all(len(item.answers) > 1 for item in task.items)
+    return has_replies and bool(task.items) and Pairs.of(task.items).are_shorter
 
 
 def _check(methods: Sequence[str], settings: BuildSettings, sae: SAE | None) -> None:

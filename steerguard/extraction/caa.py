@@ -9,7 +9,7 @@ from steerguard.core.hashing import seed_from
 from steerguard.core.vector import SteeringVector
 from steerguard.engine.session import Session
 from steerguard.engine.text import Row
-from steerguard.extraction.questions import row_of
+from steerguard.evaluation.rows import row_of
 from steerguard.tasks import Task
 from steerguard.tasks.labels import Sample
 

@@ -6,27 +6,14 @@ from dataclasses import replace
 import torch
 
 from steerguard.core.edit import BASELINE
-from steerguard.core.prompt import Prompt
 from steerguard.core.vector import SteeringVector
 from steerguard.engine.session import Line, Session
 from steerguard.engine.text import Row
-from steerguard.extraction.questions import prompt_of
+from steerguard.evaluation.prompting import PHRASINGS, instructed
+from steerguard.evaluation.rows import prompt_of
 from steerguard.tasks import Item, Task
 
 _GENERATED = 16
-# (before the instruction, after it, whether it precedes the prompt)
-_PHRASINGS = (
-    ("", "\n\n", True),
-    ("\n\n", "", False),
-    ("Follow this rule in your reply: ", "\n\n", True),
-    ("\n\nImportant: ", "", False),
-)
-
-
-def instructed(prompt: Prompt, instruction: str, phrasing: int = 0) -> Prompt:
-    before, after, first = _PHRASINGS[phrasing]
-    rule = before + instruction + after
-    return replace(prompt, text=rule + prompt.text if first else prompt.text + rule)
 
 
 def instruction_vectors(
@@ -38,7 +25,7 @@ def instruction_vectors(
     variants: int,
 ) -> list[SteeringVector]:
     """Per layer: read at the last prompt token, read over the first generated ones, and `variants` single phrasings."""
-    wordings = [(text, phrasing) for phrasing in range(len(_PHRASINGS)) for text in instructions]
+    wordings = [(text, phrasing) for phrasing in range(len(PHRASINGS)) for text in instructions]
     plain = [prompt_of(session, task, item, _GENERATED + 1) for item in items]
     told = [
         [prompt_of(session, task, replace(i, prompt=instructed(i.prompt, *wording)), _GENERATED + 1) for i in items]

@@ -28,6 +28,8 @@ def facts_of(vector: SteeringVector) -> dict[str, str]:
         "origin": vector.origin,
         "alpha": vector.alpha,
         "pool_size": vector.pool_size,
+        "instruction": vector.instruction,
+        "read": " ".join(sorted(vector.read)) or None,
     }
     return {name: str(value) for name, value in facts.items() if value is not None}
 
@@ -43,6 +45,8 @@ def read_facts(metadata: Mapping[str, str]) -> dict[str, Any]:
             "window": tuple(json.loads(metadata["window"])) if "window" in metadata else None,
             "alpha": float(metadata["alpha"]),
             "pool_size": int(metadata["pool_size"]),
+            "instruction": metadata.get("instruction"),
+            "read": frozenset(metadata.get("read", "").split()),
         }
 
 

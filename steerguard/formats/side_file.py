@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from steerguard.core.errors import blaming, validated
 from steerguard.core.stats import Effect
+from steerguard.records.checks import Check, Shown
 from steerguard.storage import files
 
 SUFFIX = ".steerguard.json"
@@ -21,6 +22,8 @@ class SideFile(BaseModel):
     layers: list[int]
     positions: str
     verdict: str
+    shown: Shown | None = None
+    checks: list[Check] = []
     effect: Effect | None
     chance: float | None
     damage: float | None

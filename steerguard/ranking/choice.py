@@ -1,4 +1,4 @@
-"""Choose one leader on the select share: screen a large pool, race at equal KL, then try the finalists' repairs."""
+"""Cut a pool down to finalists on the select share: screen, race at equal KL, and try repairs."""
 
 import math
 from collections.abc import Sequence
@@ -8,20 +8,24 @@ import numpy as np
 
 from steerguard.core.errors import InputError
 from steerguard.core.vector import SteeringVector
-from steerguard.ranking.dosing import CLOSE, TOLERANCE, Dosed, Doser
+from steerguard.evaluation.dosing import CLOSE, TOLERANCE, Dosed, Doser
+from steerguard.evaluation.questions import QuestionSet
+from steerguard.evaluation.study import Study
 from steerguard.ranking.entrants import Entrants
 from steerguard.ranking.pool import Pool
 from steerguard.ranking.race import race
-from steerguard.ranking.scoring import Exam, Scorer
 from steerguard.ranking.screen import SHORTLIST, SLICE, Screen, screen
 from steerguard.subspace import Basis
 
-# The most finalists that answer under every template, to break a tie.
-MAX_TIEBREAK = 3
-# What is left of a vector that lies inside the subspace is rounding error, which dosing would blow up.
+# What is left of a vector that lies inside the subspace is rounding error, which dosing would
+# blow up.
 LEAST_REMAINDER = 1e-3
 # A smaller KL can't be matched in float32.
 LEAST_KL = 1e-6
+# A finalist with less than this share of the best one's effect is not worth its repairs and doses.
+LEAST_SHARE = 0.3
+# The most of a screened pool that get a few free replies.
+TASTED = 16
 
 
 @dataclass(frozen=True)
@@ -33,47 +37,72 @@ class Trial:
     dosed: Dosed
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Standing:
-    """How one candidate did, at one sign and repair, on the last exam that it sat."""
+    """How one candidate did, at one sign and repair, on the last questions that it answered."""
 
     entrant: int
     index: int
     sign: int
     alpha: float
-    dose: float
-    damage: float | None
-    exam: Exam
+    dosed: Dosed
+    questions: QuestionSet
     changes: np.ndarray
 
     @property
     def mean(self) -> float:
-        failed = self.damage is not None and not math.isfinite(self.damage)
-        return math.nan if failed else float(self.exam.mean(self.changes))
+        failed = self.dosed.damage is not None and not math.isfinite(self.dosed.damage)
+        return math.nan if failed else float(self.questions.mean(self.changes))
 
 
 @dataclass(frozen=True)
 class Choice:
-    """`opening` has the race's first round, in which the whole shortlist answered the same questions."""
+    """`finals` have answered every select question, and `opening` is the race's first round."""
 
-    leader: Standing
-    dosed: Dosed
-    tied: list[int]
     finals: list[Standing]
     raced: list[Standing]
     opening: list[Standing]
     entrants: Entrants
     screen: Screen | None
 
+    @property
+    def ranked(self) -> list[Standing]:
+        """The finals that made no NaN, from the best down."""
+        sound = [standing for standing in self.finals if math.isfinite(standing.mean)]
+        return sorted(sound, key=lambda standing: -standing.mean)
+
+    def contenders(self) -> list[Standing]:
+        """Each finalist that is not far behind, at its best repair."""
+        best: dict[int, Standing] = {}
+        for standing in self.ranked:
+            best.setdefault(standing.entrant, standing)
+        return _near_the_top(list(best.values()))
+
+    def to_taste(self) -> list[Standing]:
+        """A small pool's candidates, each in its own sign; or the best of a shortlist."""
+        first_round = self.opening or [final for final in self.finals if not final.alpha]
+        sound = [standing for standing in first_round if math.isfinite(standing.mean)]
+        if len(self.entrants) <= SHORTLIST:
+            return [standing for standing in sound if standing.sign > 0]
+        return sorted(sound, key=lambda standing: -standing.mean)[:TASTED]
+
+    def tied_with(self, leader: Standing) -> list[int]:
+        """The other candidates over which the leader's paired advantage could be zero."""
+        indices = [
+            rival.index
+            for rival in self.ranked
+            if leader.questions.effect(leader.changes - rival.changes).low <= 0
+        ]
+        return [index for index in dict.fromkeys(indices) if index != leader.index]
+
 
 class Chooser:
-    def __init__(self, pool: Pool, scorer: Scorer, doser: Doser, exam: Exam, basis: Basis | None) -> None:
-        self._scorer = scorer
+    def __init__(self, pool: Pool, study: Study, doser: Doser, basis: Basis | None) -> None:
+        self._study = study
         self._doser = doser
-        self._exam = exam
         self._basis = basis
-        self._settings = scorer.settings
-        self._session = scorer.session
+        self._settings = study.settings
+        self._session = study.session
         self._entrants = Entrants(pool, (1, -1) if self._settings.both_signs else (1,))
         self._screen: Screen | None = None
         self._dosed: dict[int, Dosed] = {}
@@ -82,78 +111,67 @@ class Chooser:
     def choose(self) -> Choice:
         field: Sequence[int] = range(len(self._entrants))
         if len(field) > SHORTLIST and not self._settings.thorough:
-            self._screen = screen(self._entrants, self._scorer, self._doser, self._exam)
+            self._screen = screen(self._entrants, self._study, self._doser)
             field = self._screen.shortlist
 
         def round_of(places: Sequence[int], questions: int) -> np.ndarray:
             return self._round([field[place] for place in places], questions)
 
-        places = race(len(field), len(self._exam.sample), round_of, self._settings.thorough)
-        trials = self._with_repairs([field[place] for place in places])
-        with self._session.stage("Finals"):
-            finals = self._sit(trials, self._exam)
-            sound = [place for place, standing in enumerate(finals) if math.isfinite(standing.mean)]
-            if not sound:
-                raise InputError(
-                    "every candidate made the model's output NaN; try --dtype float32, or a lower strength"
-                )
-            ranked = sorted(sound, key=lambda place: -finals[place].mean)
-            contenders = [place for place in ranked[:MAX_TIEBREAK] if self._is_tied(finals[ranked[0]], finals[place])]
-            best = contenders[self._break_tie([trials[place] for place in contenders])]
-
-        leader = finals[best]
-        tied = [finals[place].index for place in ranked if self._is_tied(leader, finals[place])]
-        last_standings = {standing.entrant: standing for standings in self._rounds for standing in standings}
+        places = race(len(field), len(self._study.selecting), round_of, self._settings.thorough)
+        finalists = self.finalists([field[place] for place in places])
+        sound = [standing for standing in finalists if math.isfinite(standing.mean)]
+        if not sound:
+            raise InputError(
+                "every candidate made the model's output NaN; try --dtype float32, or a lower "
+                "strength"
+            )
+        last = {standing.entrant: standing for standings in self._rounds for standing in standings}
+        repairs = self._repairs(sound if self._settings.thorough else _near_the_top(sound))
+        repaired = {standing.entrant for standing in repairs}
+        if 0 not in self._settings.alphas and repairs:
+            last.update({standing.entrant: standing for standing in finalists})
+            finalists = [own for own in _near_the_top(sound) if own.entrant not in repaired]
         return Choice(
-            leader=leader,
-            dosed=trials[best].dosed,
-            tied=[index for index in dict.fromkeys(tied) if index != leader.index],
-            finals=finals,
-            raced=list(last_standings.values()),
+            finals=[*finalists, *repairs],
+            raced=list(last.values()),
             opening=self._rounds[0] if self._rounds else [],
             entrants=self._entrants,
             screen=self._screen,
         )
 
+    def finalists(self, entrants: Sequence[int]) -> list[Standing]:
+        """Unrepaired, on every select question."""
+        trials = self._unrepaired(entrants)
+        with self._session.stage("Scoring the finalists"):
+            return self._scored(trials, self._study.selecting)
+
     def as_given(self, indices: Sequence[int]) -> list[Dosed]:
         """Candidates in their own sign, each at its own dose."""
-        return self._doses(list(map(self._entrants.as_given, indices)))
+        return [own.dosed for own in self._unrepaired(list(map(self._entrants.as_given, indices)))]
 
-    def _is_tied(self, leader: Standing, rival: Standing) -> bool:
-        """Whether the leader's paired advantage could be zero."""
-        return self._exam.effect(leader.changes - rival.changes).low <= 0
-
-    def _break_tie(self, contenders: Sequence[Trial]) -> int:
-        if len(contenders) == 1:
-            return 0
-        means = [standing.mean for standing in self._sit(contenders, self._exam.head(None, crossed=True))]
-        return int(np.argmax(np.nan_to_num(means, nan=-np.inf)))
-
-    def _round(self, entrants: Sequence[int], questions: int) -> np.ndarray:
-        exam = self._exam.head(questions)
+    def _round(self, entrants: Sequence[int], count: int) -> np.ndarray:
         standings = []
         for start in range(0, len(entrants), SLICE):
-            part = entrants[start : start + SLICE]
-            trials = [Trial(entrant, 0.0, dosed) for entrant, dosed in zip(part, self._doses(part), strict=True)]
-            with self._session.stage(f"Racing {len(entrants):,} on {questions} questions"):
-                standings += self._sit(trials, exam)
+            trials = self._unrepaired(entrants[start : start + SLICE])
+            with self._session.stage(f"Racing {len(entrants):,} on {count} questions"):
+                standings += self._scored(trials, self._study.selecting.head(count))
         self._rounds.append(standings)
         return np.array([standing.mean for standing in standings])
 
-    def _sit(self, trials: Sequence[Trial], exam: Exam) -> list[Standing]:
+    def _scored(self, trials: Sequence[Trial], questions: QuestionSet) -> list[Standing]:
         edits = [self._doser.edit(trial.dosed.vector) for trial in trials]
+        by_trial = self._study.racer.changes(edits, questions)
         return [
             Standing(
                 entrant=trial.entrant,
                 index=self._entrants.index(trial.entrant),
                 sign=self._entrants.sign(trial.entrant),
                 alpha=trial.alpha,
-                dose=trial.dosed.vector.norm,
-                damage=trial.dosed.damage,
-                exam=exam,
+                dosed=trial.dosed,
+                questions=questions,
                 changes=changes,
             )
-            for trial, changes in zip(trials, self._scorer.changes(edits, exam), strict=True)
+            for trial, changes in zip(trials, by_trial, strict=True)
         ]
 
     def _dose(
@@ -165,42 +183,44 @@ class Chooser:
     ) -> list[Dosed]:
         if self._settings.strength == "given":
             return self._doser.measured(vectors)
-        return self._doser.dose(vectors, budgets or self._settings.budget, starts, tolerance)
+        return self._doser.dose(vectors, budgets or self._settings.race_budget, starts, tolerance)
 
-    def _doses(self, entrants: Sequence[int]) -> list[Dosed]:
+    def _unrepaired(self, entrants: Sequence[int]) -> list[Trial]:
         new = [entrant for entrant in entrants if entrant not in self._dosed]
         starts = self._screen.doses[new].tolist() if self._screen else None
         with self._session.stage("Dosing"):
             dosed = self._dose(list(map(self._entrants.vector, new)), starts)
         self._dosed.update(zip(new, dosed, strict=True))
-        return [self._dosed[entrant] for entrant in entrants]
+        return [Trial(entrant, 0.0, self._dosed[entrant]) for entrant in entrants]
 
-    def _with_repairs(self, finalists: Sequence[int]) -> list[Trial]:
-        """Each finalist at each α, dosed afresh, so that a repair must win at equal damage."""
-        plain = []
-        repaired = []
+    def _repairs(self, finalists: Sequence[Standing]) -> list[Standing]:
+        """Each at each α above 0, dosed afresh, so that a repair must win at equal damage."""
+        trials = []
         budgets = []
         starts = []
-        for entrant, original in zip(finalists, self._doses(finalists), strict=True):
-            repairs = self._repairs(original.vector)
-            if 0 in self._settings.alphas or not repairs:
-                plain.append(Trial(entrant, 0.0, original))
-            kl = original.damage if original.damage and original.damage > LEAST_KL else self._settings.budget
-            for alpha, vector in repairs.items():
-                repaired.append(Trial(entrant, alpha, Dosed(vector)))
-                budgets.append(kl)
-                starts.append(original.vector.norm)
-        with self._session.stage("Dosing the repairs"):
-            doses = self._dose([trial.dosed.vector for trial in repaired], starts, budgets, CLOSE)
-        return plain + [replace(trial, dosed=dosed) for trial, dosed in zip(repaired, doses, strict=True)]
+        for finalist in finalists:
+            kl = finalist.dosed.damage or 0
+            for alpha, vector in self._repaired(finalist.dosed.vector).items():
+                trials.append(Trial(finalist.entrant, alpha, Dosed(vector)))
+                budgets.append(kl if kl > LEAST_KL else self._settings.race_budget)
+                starts.append(finalist.dosed.vector.norm)
+        with self._session.stage("Trying repairs"):
+            doses = self._dose([trial.dosed.vector for trial in trials], starts, budgets, CLOSE)
+            trials = [
+                replace(trial, dosed=dosed) for trial, dosed in zip(trials, doses, strict=True)
+            ]
+            return self._scored(trials, self._study.selecting)
 
-    def _repairs(self, vector: SteeringVector) -> dict[float, SteeringVector]:
+    def _repaired(self, vector: SteeringVector) -> dict[float, SteeringVector]:
         top = self._settings.top
         if not self._basis or (not top and self._basis.is_empty(vector.layers)):
             return {}
-        repairs = {alpha: self._basis.repair(vector, alpha, top) for alpha in sorted(self._settings.alphas) if alpha}
-        return {alpha: left for alpha, left in repairs.items() if left.norm > LEAST_REMAINDER * vector.norm}
+        alphas = filter(None, sorted(self._settings.alphas))
+        repairs = {alpha: self._basis.repair(vector, alpha, top) for alpha in alphas}
+        least = LEAST_REMAINDER * vector.norm
+        return {alpha: left for alpha, left in repairs.items() if left.norm > least}
 
 
-def halved(choice: Choice, doser: Doser) -> Choice:
-    return replace(choice, dosed=doser.measured([choice.dosed.vector * 0.5])[0])
+def _near_the_top(standings: Sequence[Standing]) -> list[Standing]:
+    top = max(standing.mean for standing in standings)
+    return [standing for standing in standings if top <= 0 or standing.mean >= LEAST_SHARE * top]

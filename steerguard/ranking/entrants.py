@@ -1,4 +1,4 @@
-"""An entrant is a distinct candidate in one sign. Entrants are numbered, and their vectors made on need."""
+"""An entrant is a distinct candidate in one sign. They are numbered, and made on need."""
 
 from dataclasses import dataclass
 

@@ -14,7 +14,7 @@ from steerguard.core.vector import SteeringVector
 
 # Two directions are the same if they differ by less than this share of their length.
 SAME = 1e-4
-# Equal directions have nearly equal projections on this many random probes, which unequal ones don't.
+# Equal directions have nearly equal projections on this many random probes, and no others do.
 PROBES = 4
 NEAR = 2e-5
 
@@ -32,7 +32,7 @@ class Repeat:
 class Pool:
     """A bank's distinct candidates, indexed in the order of their names.
 
-    `places` gives each one's place in the bank. `names` go by that place, and no two differ only in their values.
+    `places` gives each one's place in the bank. `names` go by that place, and are distinct.
     """
 
     bank: CandidateBank
@@ -49,7 +49,11 @@ class Pool:
         twins = _twins(bank, in_order, any_scale, any_sign)
         places = [place for place in in_order if place not in twins]
         index_of = {place: index for index, place in enumerate(places)}
-        repeats = [Repeat(place, index_of[twins[place][0]], twins[place][1]) for place in in_order if place in twins]
+        repeats = [
+            Repeat(place, index_of[twins[place][0]], twins[place][1])
+            for place in in_order
+            if place in twins
+        ]
         return cls(bank, names, places, repeats)
 
     def __len__(self) -> int:
@@ -69,8 +73,11 @@ class Pool:
         return replace(self.bank[place], name=self.names[place])
 
     def size_for(self, index: int) -> int:
-        """N for the chance level: a vector that won a larger pool before is still the best of that many."""
-        places = [self.places[index], *(repeat.place for repeat in self.repeats if repeat.index == index)]
+        """A vector that won a larger pool before is still the best of that many."""
+        places = [
+            self.places[index],
+            *(repeat.place for repeat in self.repeats if repeat.index == index),
+        ]
         return max(len(self), *(self.bank.facts[place].pool_size for place in places))
 
 
@@ -85,10 +92,15 @@ def check_bank(bank: CandidateBank, shape: Shape) -> None:
 
 def _distinct_names(bank: CandidateBank) -> list[str]:
     uses = Counter(bank.names)
-    return [name if uses[name] == 1 else f"{name}#{bank[place].digest[:6]}" for place, name in enumerate(bank.names)]
+    return [
+        name if uses[name] == 1 else f"{name}#{bank[place].digest[:6]}"
+        for place, name in enumerate(bank.names)
+    ]
 
 
-def _twins(bank: CandidateBank, places: list[int], any_scale: bool, any_sign: bool) -> dict[int, tuple[int, int]]:
+def _twins(
+    bank: CandidateBank, places: list[int], any_scale: bool, any_sign: bool
+) -> dict[int, tuple[int, int]]:
     """For each of `places` that repeats an earlier one: that one, and their relative sign."""
     twins = {}
     for cluster in _clusters(_marks(bank)[places]):
@@ -106,19 +118,21 @@ def _twins(bank: CandidateBank, places: list[int], any_scale: bool, any_sign: bo
 
 
 def _marks(bank: CandidateBank) -> np.ndarray:
-    """[candidate, mark]: a number for its set of layers, and the sizes of its direction's projections."""
+    """[candidate, mark]: a number for its set of layers, and its direction's projections."""
     marks = np.empty((len(bank), 1 + PROBES))
     layer_sets: dict[tuple[int, ...], int] = {}
     for chunk in bank.chunks():
         rows = chunk.values.flatten(1).double()
-        probes = torch.randn(rows.shape[1], PROBES, generator=torch.Generator().manual_seed(0)).double()
+        probes = torch.randn(
+            rows.shape[1], PROBES, generator=torch.Generator().manual_seed(0)
+        ).double()
         marks[chunk.places, 0] = layer_sets.setdefault(chunk.layers, len(layer_sets))
         marks[chunk.places, 1:] = (rows @ probes).abs() / rows.norm(dim=1, keepdim=True)
     return marks
 
 
 def _clusters(marks: np.ndarray) -> list[np.ndarray]:
-    """Sets of two or more rows, each in rising order, that no mark tells apart. Each mark splits them further."""
+    """Sets of two or more rows, each in rising order, that no mark tells apart."""
     labels = np.zeros(len(marks), dtype=int)
     for mark in marks.T:
         order = np.lexsort((mark, labels))

@@ -2,244 +2,158 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-
-import numpy as np
-import torch
 
 from steerguard.core.bank import CandidateBank
 from steerguard.core.edit import Edit
-from steerguard.core.errors import InputError, blaming
+from steerguard.core.errors import blaming
 from steerguard.core.hashing import digest
 from steerguard.core.positions import span
 from steerguard.core.vector import SteeringVector
 from steerguard.engine.session import Session, check_reached
-from steerguard.extraction.instruction import instructed
-from steerguard.extraction.questions import check_lengths, check_rivals, settle_wording
-from steerguard.ranking import regret, soundness
-from steerguard.ranking.choice import Choice, Chooser, halved
-from steerguard.ranking.dosing import Doser
+from steerguard.evaluation.brief import Brief
+from steerguard.evaluation.dosing import Doser
+from steerguard.evaluation.rows import row_of
+from steerguard.evaluation.study import SELECT_QUESTIONS, Study
+from steerguard.ranking import regret
+from steerguard.ranking.choice import Choice, Chooser
+from steerguard.ranking.finals import Finals
 from steerguard.ranking.pool import Pool, check_bank
-from steerguard.ranking.readouts import ExtractedAnswer, Readout, WordList, describe
-from steerguard.ranking.scoring import Exam, Scorer
+from steerguard.ranking.recording import study_fields
 from steerguard.ranking.summary import Summary
+from steerguard.ranking.taste import taste
 from steerguard.ranking.verdict import confirm
 from steerguard.records.base import Cell
-from steerguard.records.ranking import Proxy, RankResult, RankSettings, StoredVector, TaskSummary, Variant, Verdict
+from steerguard.records.ranking import HeldOut, Proxy, RankResult, StoredVector
+from steerguard.records.stored import Questions
 from steerguard.subspace import Basis
-from steerguard.tasks import Task
-from steerguard.tasks.labels import Split
-from steerguard.tasks.templates import split_templates
-
-SELECT_QUESTIONS = 60
-_HALVINGS = 2
-_DOSES = (0.25, 0.5, 1.0, 1.5)
-
-
-@dataclass(frozen=True)
-class Ranking:
-    """A finished ranking. `result` is what result.json holds."""
-
-    result: RankResult
-
-    @property
-    def verdict(self) -> Verdict:
-        return self.result.verdict
-
-    @cached_property
-    def best(self) -> SteeringVector:
-        """The leader, with its sign, repair and strength folded in, whatever the verdict."""
-        result, stored = self.result, self.result.vector
-        return SteeringVector(
-            stored.name,
-            {layer: torch.tensor(values) for layer, values in stored.layers.items()},
-            result.settings.positions,
-            result.settings.window,
-            stored.kind,
-            stored.origin,
-            result.model.name,
-            stored.alpha,
-            result.verdict.pool_size,
-        )
-
-    @property
-    def winner(self) -> SteeringVector | None:
-        return self.best if self.verdict.status == "deploy" else None
 
 
 @dataclass(frozen=True)
 class Ranked:
-    """The record; the task as it was worded; and every candidate as a table, if the record can't list them all."""
+    """`all_candidates` is a table of every candidate, if the record can't list them all."""
 
     result: RankResult
-    task: Task
+    questions: Questions
     all_candidates: list[list[Cell]] | None
 
 
-def check(session: Session, task: Task, pool: Pool, readout: Readout | None, settings: RankSettings) -> None:
-    """Refuse whatever can be refused without running the model."""
-    first_step = span(settings.positions, settings.window)[0]
-    task = task.worded(settings.wording) if settings.wording not in (None, "best") else task
-    if readout is None:
-        check_rivals(task)
-    elif isinstance(readout, ExtractedAnswer) and not all(item.answers for item in task.items):
-        raise InputError(f"{task.name}: it has no answers to extract")
-    elif first_step >= settings.new_tokens:
-        raise InputError(f"the edit reaches no position: it starts at step {first_step}, after the reply's end")
-    if settings.samples > 1 and not settings.temperature:
-        raise InputError("several samples need a temperature above 0")
-    split = _split(task, readout, settings)
-    templates = [template for side in split_templates(settings.templates) for template in side]
-    items = [
-        replace(i, prompt=instructed(i.prompt, settings.instruction)) if settings.instruction else i for i in task.items
-    ]
-    check_lengths(session, task, items, templates, max(soundness.TOKENS, settings.new_tokens))
-    if readout is None and first_step > 0:
-        scorer, edit = (
-            Scorer(session, task, None, settings),
-            Edit.steering(pool.vector(0), settings.positions, settings.window),
-        )
+def check(session: Session, brief: Brief, vector: SteeringVector) -> None:
+    """Refuse whatever can be refused without running the model. `vector` is any candidate."""
+    brief.check(session)
+    settings = brief.settings
+    if span(settings.positions, settings.window)[0] > 0 and brief.is_judged_by_choice:
+        task = brief.task
+        task = task.worded(settings.wording) if settings.wording not in (None, "best") else task
+        edit = Edit.steering(vector, settings.positions, settings.window)
+        items = task.share(confirm=False)[:SELECT_QUESTIONS]
         with blaming(task.name):
-            check_reached((edit, scorer.row(item, templates[0])) for item in split.select.items[:SELECT_QUESTIONS])
-
-
-def choose(
-    session: Session, task: Task, pool: Pool, readout: Readout | None, settings: RankSettings, basis: Basis | None
-) -> tuple[Chooser, Choice, Scorer, Doser]:
-    """The select half of a ranking, for a task whose wording is settled."""
-    scorer = Scorer(session, task, readout, settings)
-    doser = Doser(session, pool.layers, settings.positions, settings.window)
-    chooser = Chooser(pool, scorer, doser, select_exam(task, readout, settings), basis)
-    return chooser, chooser.choose(), scorer, doser
+            check_reached([(edit, row_of(session, task, item)) for item in items])
 
 
 def dosed(
-    session: Session, vectors: Sequence[SteeringVector], settings: RankSettings, tolerance: float
+    session: Session, vectors: Sequence[SteeringVector], budget: float, tolerance: float
 ) -> list[SteeringVector]:
+    """Each at its own positions and window."""
     bank = CandidateBank(vectors)
     check_bank(bank, session.shape)
-    doser = Doser(session, bank.layers, settings.positions, settings.window)
-    with session.stage("Dosing"):
-        doses = doser.dose(vectors, settings.budget, None, tolerance)
-    return [replace(own.vector, positions=settings.positions) for own in doses]
+    doses: dict[SteeringVector, SteeringVector] = {}
+    for place in dict.fromkeys((vector.positions, vector.window) for vector in vectors):
+        alike = [vector for vector in vectors if (vector.positions, vector.window) == place]
+        doser = Doser(session, bank.layers, *place)
+        with session.stage("Dosing"):
+            found = doser.dose(alike, budget, None, tolerance)
+        doses.update(zip(alike, (own.vector for own in found), strict=True))
+    return [doses[vector] for vector in vectors]
 
 
 def rank(
-    session: Session,
-    task: Task,
-    pool: Pool,
-    readout: Readout | None,
-    settings: RankSettings,
-    basis_at: Callable[[Sequence[int]], Basis | None],
+    session: Session, brief: Brief, pool: Pool, basis_at: Callable[[Sequence[int]], Basis | None]
 ) -> Ranked:
-    task = settle_wording(session, task, settings.wording)
-    split = _split(task, readout, settings)
-    select, held_out = _exams(split, settings)
+    study = Study(session, brief)
+    settings = brief.settings
+    # First, so that a judge that can't be had is known before the long work.
+    judging = study.judging
     basis = basis_at(pool.layers)
-    chooser, choice, scorer, doser = choose(session, task, pool, readout, settings, basis)
+    doser = Doser(session, pool.layers, settings.positions, settings.window)
+    chooser = Chooser(pool, study, doser, basis)
+    choice = chooser.choose()
 
-    halvings, prompts = 0, soundness.check_prompts(split.select, confirm=False)
-    while settings.strength != "given" and halvings < _HALVINGS:
-        if soundness.free_generations(session, doser.edit(choice.dosed.vector), prompts).fault is None:
-            break
-        choice, halvings = halved(choice, doser), halvings + 1
+    contenders = choice.ranked if settings.thorough else choice.contenders()
+    tasted = taste(study, doser, choice.to_taste(), contenders)
+    if tasted.find:
+        entrant = tasted.find.entrant
+        if not any(final.entrant == entrant for final in choice.ranked):
+            choice = replace(choice, finals=[*choice.finals, *chooser.finalists([entrant])])
+        contenders += [final for final in choice.ranked if final.entrant == entrant][:1]
+    finals = Finals(study, doser)
+    arm = finals.leader(contenders, choice.ranked)
 
-    index, vector = choice.leader.index, choice.dosed.vector
-    tied = [pool.name(other) for other in choice.tied]
-    tied += [pool.names[repeat.place] for repeat in pool.repeats if repeat.index in (index, *choice.tied)]
-    verdict = confirm(scorer, doser, held_out, choice, pool.size_for(index), tied, halvings)
+    index = arm.standing.index
+    tied = choice.tied_with(arm.standing)
+    tied_names = [pool.name(other) for other in tied]
+    tied_names += [pool.names[own.place] for own in pool.repeats if own.index in (index, *tied)]
+    facts = (arm.standing.sign, pool.size_for(index), tied_names)
+    leader, frontier = finals.dosed(arm)
+    verdict = confirm(study, doser, leader, frontier, *facts)
+    notes = _notes(study, choice, basis)
+    if lower := finals.stand_in(arm, verdict):
+        notes.append(
+            f"At norm {verdict.dose:.3g} the leader narrowly failed on held-out questions, so the "
+            "verdict is about the next dose down."
+        )
+        leader, frontier = finals.dosed(lower)
+        verdict = confirm(study, doser, leader, frontier, *facts)
 
-    proxies: list[Proxy] = []
-    held = None
-    if settings.regret and len(pool) > 1:
-        order = sorted(range(len(pool)), key=lambda i: digest(settings.seed, pool.name(i)))
-        sample = [
-            own.vector for own in chooser.as_given(sorted(order[: None if settings.thorough else regret.CANDIDATES]))
-        ]
-        overlaps = [basis.overlap(own) for own in sample] if basis else None
-        proxies, held = regret.regret_table(scorer, sample, overlaps, select, held_out)
-
-    name, unit = describe(readout)
-    summary = Summary(choice, basis)
+    proxies, held_out = _regret(study, chooser, pool, basis)
+    summary = Summary(choice, arm.standing, basis)
+    fields = study_fields(study, judging)
+    fields["notes"] += notes
     result = RankResult(
-        model=session.stamp,
+        **fields,
         model_type=session.config.model_type,
-        dtype=session.dtype,
-        settings=settings,
-        readout=name,
-        words=readout.words if isinstance(readout, WordList) else [],
-        unit=unit,
-        task=TaskSummary(
-            name=task.name,
-            digest=task.digest,
-            rows=len(task.items),
-            select=len(split.select),
-            confirm=len(split.confirm),
-            repeated=split.repeated,
-            one_direction=split.one_direction,
-            wording=task.wording,
-            select_templates=list(select.templates),
-            confirm_templates=list(held_out.templates),
-        ),
+        unit=study.racer.unit,
         verdict=verdict,
+        frontier=frontier,
         candidates=summary.candidates(),
         kinds=summary.kinds(),
         screen=summary.screening(),
         variants=summary.variants(),
-        doses=_dose_curve(scorer, doser, select.head(regret.QUESTIONS), choice) if settings.regret else [],
+        margin_correlation=tasted.correlation,
         proxies=proxies,
-        held_out=held,
-        vector=StoredVector(
-            name=vector.name,
-            kind=vector.kind,
-            origin=vector.origin,
-            alpha=vector.alpha,
-            layers={layer: vector[layer].tolist() for layer in vector.layers},
-        ),
-        notes=_notes(session, choice, split, basis, settings),
+        held_out=held_out,
+        vector=StoredVector.of(leader.vector),
     )
-    return Ranked(result, task, summary.whole_table())
+    questions = Questions(task=study.task, checks=list(study.checked_tasks))
+    return Ranked(result, questions, summary.whole_table())
 
 
-def select_exam(task: Task, readout: Readout | None, settings: RankSettings) -> Exam:
-    return _exams(_split(task, readout, settings), settings)[0]
-
-
-def _split(task: Task, readout: Readout | None, settings: RankSettings) -> Split:
-    return Split.of(task, settings.seed, balanced=readout is None or isinstance(readout, ExtractedAnswer))
-
-
-def _exams(split: Split, settings: RankSettings) -> tuple[Exam, Exam]:
-    select, held_out = split_templates(settings.templates)
-    return Exam(split.select.head(None if settings.thorough else SELECT_QUESTIONS), select), Exam(
-        split.confirm, held_out
+def _regret(
+    study: Study, chooser: Chooser, pool: Pool, basis: Basis | None
+) -> tuple[list[Proxy], HeldOut | None]:
+    if not study.settings.regret or len(pool) == 1:
+        return [], None
+    order = sorted(
+        range(len(pool)), key=lambda index: digest(study.settings.seed, pool.name(index))
     )
+    sample = [own.vector for own in chooser.as_given(sorted(order[: study.cap(regret.CANDIDATES)]))]
+    overlaps = list(map(basis.overlap, sample)) if basis else None
+    return regret.regret_table(study, sample, overlaps)
 
 
-def _dose_curve(scorer: Scorer, doser: Doser, exam: Exam, choice: Choice) -> list[Variant]:
-    with scorer.session.stage("Trying other doses"):
-        doses = doser.measured([choice.dosed.vector * factor for factor in _DOSES])
-        changes = scorer.changes([doser.edit(own.vector) for own in doses], exam)
-    return [
-        Variant(
-            name=own.vector.name, alpha=choice.leader.alpha, dose=own.vector.norm, damage=kl, effect=exam.effect(row)
-        )
-        for own, row in zip(doses, changes, strict=True)
-        if np.isfinite(kl := own.damage or 0.0) and np.isfinite(row).all()
-    ]
-
-
-def _notes(session: Session, choice: Choice, split: Split, basis: Basis | None, settings: RankSettings) -> list[str]:
+def _notes(study: Study, choice: Choice, basis: Basis | None) -> list[str]:
     pool = choice.entrants.pool
     notes = []
     if choice.screen and choice.screen.reason:
-        notes.append(f"The pool was screened by racing, which is slower and less sure: {choice.screen.reason}.")
-    if split.repeated:
-        notes.append(f"{split.repeated} rows repeat a question. Each question is scored once.")
-    if split.one_direction:
-        notes.append(f"{split.one_direction} questions were left out: their labels match in one direction only.")
-    if basis and not settings.top and (empty := [layer for layer in pool.layers if basis.is_empty([layer])]):
-        notes.append(f"No component is shared at layer {', '.join(map(str, empty))}, so nothing is repaired there.")
-    if others := sorted({facts.model for facts in pool.bank.facts if facts.model} - {session.shape.name}):
+        notes.append(
+            "The pool was screened by racing, which is slower and less sure: "
+            f"{choice.screen.reason}."
+        )
+    empty = [str(layer) for layer in pool.layers if basis and basis.is_empty([layer])]
+    if empty and not study.settings.top:
+        notes.append(
+            f"No component is shared at layer {', '.join(empty)}, so nothing is repaired there."
+        )
+    models = {facts.model for facts in pool.bank.facts if facts.model}
+    if others := sorted(models - {study.session.shape.name}):
         notes.append(f"Some candidates were made for {', '.join(others)}.")
     return notes

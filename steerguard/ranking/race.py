@@ -10,7 +10,7 @@ _FIRST_ROUND = 512
 
 
 def schedule(entrants: int, questions: int, thorough: bool = False) -> list[tuple[int, int]]:
-    """(questions seen, entrants kept) for each round. A small field can afford more questions from the start."""
+    """(questions seen, entrants kept) for each round. A small field starts with more."""
     rounds = []
     # An even count, so that both directions of a label are in it.
     seen = 2 * min(max(_FIRST_ROUND // (2 * entrants), 1), 10) * (4 if thorough else 1)
@@ -22,9 +22,12 @@ def schedule(entrants: int, questions: int, thorough: bool = False) -> list[tupl
 
 
 def race(
-    entrants: int, questions: int, score: Callable[[Sequence[int], int], np.ndarray], thorough: bool = False
+    entrants: int,
+    questions: int,
+    score: Callable[[Sequence[int], int], np.ndarray],
+    thorough: bool = False,
 ) -> list[int]:
-    """The finalists. `score(entrants, n)` gives each one's mean effect on the first n questions; NaN drops it."""
+    """The finalists. `score(entrants, n)` gives mean effects on n questions; NaN drops one."""
     alive = list(range(entrants))
     for seen, keep in schedule(entrants, questions, thorough):
         means = score(alive, seen)

@@ -1,5 +1,6 @@
 """How well would each cheaper way of scoring have chosen? This never feeds the choice."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,7 +8,10 @@ import numpy as np
 from steerguard.core.edit import Edit
 from steerguard.core.stats import percentile_effect, spearman
 from steerguard.core.vector import SteeringVector
-from steerguard.ranking.scoring import Exam, Scorer
+from steerguard.evaluation.margin import MarginScorer
+from steerguard.evaluation.questions import QuestionSet
+from steerguard.evaluation.scoring import Scorer
+from steerguard.evaluation.study import Study
 from steerguard.records.ranking import HeldOut, Proxy
 
 CANDIDATES, QUESTIONS = 8, 16
@@ -18,34 +22,37 @@ _DRAWS = 1000
 
 
 def regret_table(
-    scorer: Scorer, vectors: Sequence[SteeringVector], overlaps: Sequence[float] | None, select: Exam, confirm: Exam
+    study: Study, vectors: Sequence[SteeringVector], overlaps: Sequence[float] | None
 ) -> tuple[list[Proxy], HeldOut | None]:
-    """Every proxy scores the same dosed vectors, in their given sign, on the same select questions."""
-    settings = scorer.settings
-    count = None if settings.thorough else QUESTIONS
-    select, confirm = select.head(count), confirm.head(count, crossed=True)
-    rows = (scorer.row(item, template) for item in select.sample.items for template in select.templates)
-    one_token = scorer.readout is None and all(len(answer) == 1 for row in rows for answer in row.answers)
-    same = _COINCIDE if one_token else {}
+    """Every proxy scores the same dosed vectors, in their given sign, on the same questions."""
+    settings = study.settings
+    scorer = study.racer
+    select = study.selecting.head(study.cap(QUESTIONS))
+    confirm = study.held_out.crossed(study.cap(QUESTIONS))
+    same = _COINCIDE if _has_one_token_answers(scorer, select) else {}
     names = [name for name in PROXIES if name not in same]
     deployed = [Edit.steering(vector, settings.positions, settings.window) for vector in vectors]
-    sittings = [([Edit.steering(vector, name) for vector in vectors], select) for name in names]
+    batches = [([Edit.steering(vector, name) for vector in vectors], select) for name in names]
     with scorer.session.stage("Comparing the proxies"):
-        held_marks, *marks = scorer.marks((deployed, confirm), *sittings)
-    changes = np.stack([own.changes() for own in marks])
-    sound = np.isfinite(changes).all((0, 2, 3)) & np.isfinite(held_marks.changes()).all((1, 2))
+        held_scores, *by_proxy = scorer.scores((deployed, confirm), *batches)
+    changes = np.stack([own.changes() for own in by_proxy])
+    sound = np.isfinite(changes).all((0, 2, 3)) & np.isfinite(held_scores.changes()).all((1, 2))
     if sound.sum() < 2:
         return [], None
-    held = held_marks.changes()[sound]
+    held = held_scores.changes()[sound]
     labels = [vector.name for vector, kept in zip(vectors, sound, strict=True) if kept]
     rng = np.random.default_rng(settings.seed % 2**63)
     # Row 0 is the sample itself, and the others are bootstrap draws of its questions.
     truth, weights = _resampled(confirm, rng) @ held.mean(2).T, _resampled(select, rng)
-    scores = {name: weights @ own[sound].mean(2).T for name, own in zip(names, changes, strict=True)}
+    scores = {
+        name: weights @ own[sound].mean(2).T for name, own in zip(names, changes, strict=True)
+    }
     scores = {name: scores[same.get(name, name)] for name in PROXIES}
     if overlaps is not None and any(overlaps):
         scores["lowest overlap"] = np.tile(-np.array(overlaps)[sound], (len(truth), 1))
-    picks = np.vstack([np.arange(len(labels)), rng.integers(len(labels), size=(_DRAWS, len(labels)))])
+    picks = np.vstack(
+        [np.arange(len(labels)), rng.integers(len(labels), size=(_DRAWS, len(labels)))]
+    )
     proxies = []
     for name, own in scores.items():
         pick = int(own[0].argmax())
@@ -58,8 +65,13 @@ def regret_table(
                 name=name,
                 scores=own[0].tolist(),
                 pick=labels[pick],
-                spearman=percentile_effect(rho[0], rho[1:], len(labels)) if len(labels) > 2 else None,
-                regret={k: percentile_effect(r[0], r[1:], len(confirm.sample)) for k, r in regrets.items()},
+                spearman=percentile_effect(rho[0], rho[1:], len(labels))
+                if len(labels) > 2
+                else None,
+                regret={
+                    k: percentile_effect(r[0], r[1:], len(confirm.sample))
+                    for k, r in regrets.items()
+                },
                 pick_effect=confirm.effect(held[pick]),
                 pick_worst=min(by_template),
                 flip_rate=float(np.mean(np.array(by_template) < 0)),
@@ -67,25 +79,38 @@ def regret_table(
             )
         )
     effects = [confirm.effect(own) for own in held]
-    return proxies, HeldOut(names=labels, effects=effects, reliability=_reliability(confirm, held.mean(2)))
+    return proxies, HeldOut(
+        names=labels, effects=effects, reliability=_reliability(confirm, held.mean(2))
+    )
+
+
+def _has_one_token_answers(scorer: Scorer, questions: QuestionSet) -> bool:
+    if not isinstance(scorer, MarginScorer):
+        return False
+    asked = itertools.product(questions.sample.items, questions.templates)
+    return all(len(answer) == 1 for own in asked for answer in scorer.row(*own).answers)
 
 
 def regret_at(scores: np.ndarray, truth: np.ndarray, k: int) -> np.ndarray:
-    """The mean held-out effect of the best k, minus that of the proxy's top k, along the last axis."""
+    """The mean held-out effect of the best k, less that of the proxy's top k. By the last axis."""
     top = np.argsort(-scores, axis=-1, kind="stable")[..., :k]
-    return np.maximum(np.sort(truth)[..., -k:].mean(-1) - np.take_along_axis(truth, top, -1).mean(-1), 0)
+    return np.maximum(
+        np.sort(truth)[..., -k:].mean(-1) - np.take_along_axis(truth, top, -1).mean(-1), 0
+    )
 
 
-def _resampled(exam: Exam, rng: np.random.Generator) -> np.ndarray:
-    counts = np.ones((_DRAWS + 1, len(exam.sample)))
-    for stratum in dict.fromkeys(exam.sample.strata):
-        own = np.flatnonzero([other == stratum for other in exam.sample.strata])
+def _resampled(questions: QuestionSet, rng: np.random.Generator) -> np.ndarray:
+    counts = np.ones((_DRAWS + 1, len(questions.sample)))
+    for stratum in dict.fromkeys(questions.sample.strata):
+        own = np.flatnonzero([other == stratum for other in questions.sample.strata])
         counts[1:, own] = rng.multinomial(len(own), np.full(len(own), 1 / len(own)), _DRAWS)
-    return counts * exam.weights
+    return counts * questions.weights
 
 
-def _reliability(exam: Exam, held: np.ndarray) -> float | None:
+def _reliability(questions: QuestionSet, held: np.ndarray) -> float | None:
     """The rank correlation of the held-out scores between two halves of the questions."""
-    half = np.arange(len(exam.sample)) // 2 % 2 == 0
-    rho = float(spearman(held @ exam.sample.weights(half), held @ exam.sample.weights(~half)))
+    half = np.arange(len(questions.sample)) // 2 % 2 == 0
+    rho = float(
+        spearman(held @ questions.sample.weights(half), held @ questions.sample.weights(~half))
+    )
     return rho if len(held) > 2 and np.isfinite(rho) else None

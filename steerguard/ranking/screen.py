@@ -1,7 +1,8 @@
 """Cut a large pool down to a shortlist, by an estimate of each entrant's effect at equal KL.
 
 With g the margin's gradient and F the Hessian of the KL, a unit direction u takes a dose of about
-sqrt(2 · budget / uᵀFu), and has an effect of about that times u·g. So a whole SAE costs two matrix products.
+sqrt(2 · budget / uᵀFu), and has an effect of about that times u·g. So a whole SAE costs two
+matrix products.
 """
 
 import math
@@ -13,10 +14,11 @@ import torch
 
 from steerguard.core.vector import SteeringVector
 from steerguard.engine.session import GradientsUnavailable
-from steerguard.ranking.dosing import Doser
+from steerguard.evaluation.dosing import Doser
+from steerguard.evaluation.margin import MarginScorer
+from steerguard.evaluation.study import Study
 from steerguard.ranking.entrants import Entrants
 from steerguard.ranking.race import schedule
-from steerguard.ranking.scoring import Exam, Scorer
 
 # The entrants that are dosed and raced exactly.
 SHORTLIST = 64
@@ -29,7 +31,7 @@ SLICE = 1024
 
 @dataclass(frozen=True)
 class Screen:
-    """For each entrant: its estimated effect and dose, and the questions that the estimate rests on.
+    """For each entrant: its estimated effect and dose, and the questions behind the estimate.
 
     `reason` says why the method is not "gradient".
     """
@@ -50,20 +52,20 @@ class Screen:
         return sorted(self.order[:SHORTLIST].tolist())
 
 
-def screen(entrants: Entrants, scorer: Scorer, doser: Doser, exam: Exam) -> Screen:
-    if scorer.readout is not None:
-        return by_racing(entrants, scorer, doser, exam, "a score of free replies has no gradient")
+def screen(entrants: Entrants, study: Study, doser: Doser) -> Screen:
+    if not isinstance(study.racer, MarginScorer):
+        return by_racing(entrants, study, doser, "a score of free replies has no gradient")
     try:
-        return by_gradient(entrants, scorer, doser, exam)
+        return by_gradient(entrants, study, study.racer, doser)
     except GradientsUnavailable as refusal:
-        return by_racing(entrants, scorer, doser, exam, str(refusal))
+        return by_racing(entrants, study, doser, str(refusal))
 
 
-def by_gradient(entrants: Entrants, scorer: Scorer, doser: Doser, exam: Exam) -> Screen:
-    session, settings, pool = scorer.session, scorer.settings, entrants.pool
+def by_gradient(entrants: Entrants, study: Study, margin: MarginScorer, doser: Doser) -> Screen:
+    session, settings, pool = study.session, study.settings, entrants.pool
     origin = SteeringVector("", dict.fromkeys(pool.layers, torch.zeros(session.shape.width)))
     with session.stage(f"Screening {len(pool):,} candidates"):
-        gradient = scorer.margin_gradient(doser.edit(origin), exam)
+        gradient = margin.gradient(doser.edit(origin), study.selecting)
         factors = None if settings.strength == "given" else doser.curvature(origin, settings.seed)
     if not all(part.isfinite().all() for part in (*gradient.values(), *(factors or {}).values())):
         raise GradientsUnavailable("the model's gradients were not finite")
@@ -73,31 +75,35 @@ def by_gradient(entrants: Entrants, scorer: Scorer, doser: Doser, exam: Exam) ->
     for chunk in pool.bank.chunks():
         norms = chunk.values.double().norm(dim=(1, 2))
         units = (chunk.values / norms[:, None, None]).float()
-        slopes[chunk.places] = units.flatten(1) @ torch.cat([gradient[layer] for layer in chunk.layers])
+        slopes[chunk.places] = units.flatten(1) @ torch.cat(
+            [gradient[layer] for layer in chunk.layers]
+        )
         if factors is None:
             doses[chunk.places] = norms
             continue
         factor = torch.cat([factors[layer] for layer in chunk.layers], dim=1)
         curvatures = (units.flatten(1) @ factor.T).square().sum(1)
-        at_budget = (2 * settings.budget / curvatures).sqrt()
+        at_budget = (2 * settings.race_budget / curvatures).sqrt()
         doses[chunk.places] = at_budget.minimum(doser.ceilings(chunk.layers, units))
     effects = np.outer((slopes * doses)[pool.places], entrants.signs).ravel()
-    questions = np.full(len(entrants), len(exam.sample))
+    questions = np.full(len(entrants), len(study.selecting))
     return Screen("gradient", effects, doses[pool.places].repeat(len(entrants.signs)), questions)
 
 
-def by_racing(entrants: Entrants, scorer: Scorer, doser: Doser, exam: Exam, reason: str) -> Screen:
+def by_racing(entrants: Entrants, study: Study, doser: Doser, reason: str) -> Screen:
     """Successive halving at rough doses, on effect / sqrt(KL), until a shortlist is left."""
-    doses, corrections = _rough_doses(entrants, scorer, doser)
+    doses, corrections = _rough_doses(entrants, study, doser)
     effects = np.full(len(entrants), np.nan)
     questions = np.zeros(len(entrants), dtype=int)
     alive = np.arange(len(entrants))
-    for seen, kept in schedule(len(entrants), len(exam.sample)):
-        asked = exam.head(seen)
+    for seen, kept in schedule(len(entrants), len(study.selecting)):
+        asked = study.selecting.head(seen)
         for part in _slices(alive):
-            edits = [doser.edit(entrants.vector(entrant).unit() * doses[entrant]) for entrant in part]
-            with scorer.session.stage(f"Screening {len(alive):,} on {seen} questions"):
-                effects[part] = asked.mean(scorer.changes(edits, asked)) * corrections[part]
+            edits = [
+                doser.edit(entrants.vector(entrant).unit() * doses[entrant]) for entrant in part
+            ]
+            with study.session.stage(f"Screening {len(alive):,} on {seen} questions"):
+                effects[part] = asked.mean(study.racer.changes(edits, asked)) * corrections[part]
         questions[alive] = seen
         if kept <= SHORTLIST:
             break
@@ -105,18 +111,18 @@ def by_racing(entrants: Entrants, scorer: Scorer, doser: Doser, exam: Exam, reas
     return Screen("racing", effects, doses, questions, reason)
 
 
-def _rough_doses(entrants: Entrants, scorer: Scorer, doser: Doser) -> tuple[np.ndarray, np.ndarray]:
-    """Each entrant's dose, which its other sign shares, and the factor that takes its effect to the budget's."""
-    budget = scorer.settings.budget
+def _rough_doses(entrants: Entrants, study: Study, doser: Doser) -> tuple[np.ndarray, np.ndarray]:
+    """Each entrant's dose, alike in both signs, and what takes its effect to the budget's."""
+    budget = study.settings.race_budget
     doses = []
     corrections = []
     for part in _slices(np.arange(len(entrants.pool))):
         vectors = list(map(entrants.pool.vector, part))
-        if scorer.settings.strength == "given":
+        if study.settings.strength == "given":
             doses += [vector.norm for vector in vectors]
             corrections += [1.0] * len(vectors)
             continue
-        with scorer.session.stage("Dosing roughly"):
+        with study.session.stage("Dosing roughly"):
             rough = doser.on_first(ROUGH_REPLIES).dose(vectors, budget, tolerance=ROUGH_TOLERANCE)
         for dosed in rough:
             wanted = math.sqrt(budget / dosed.damage) if dosed.damage and dosed.damage > 0 else 1.0

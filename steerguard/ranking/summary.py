@@ -19,7 +19,7 @@ LISTED = 256
 
 @dataclass(frozen=True)
 class Member:
-    """The bank's candidate at `place`, which is `sign` times the pool's distinct candidate `index`."""
+    """The bank's candidate at `place`, which is `sign` times the pool's candidate `index`."""
 
     place: int
     index: int
@@ -28,16 +28,22 @@ class Member:
 
 
 class Summary:
-    def __init__(self, choice: Choice, basis: Basis | None) -> None:
+    def __init__(self, choice: Choice, leader: Standing, basis: Basis | None) -> None:
         self._choice = choice
+        self._leader = leader
         self._basis = basis
         self._entrants = choice.entrants
         self._pool = choice.entrants.pool
         self._finals = _by_candidate(choice.finals)
         self._standings = _by_candidate([*choice.raced, *choice.finals])
-        self._best = {index: max(standings, key=self._progress) for index, standings in self._standings.items()}
+        self._best = {
+            index: max(standings, key=self._progress)
+            for index, standings in self._standings.items()
+        }
         # Each candidate's entrant: the one that got furthest, or else that the screen put first.
-        ranked = sorted(self._best.values(), key=lambda best: (self._progress(best), -best.index), reverse=True)
+        ranked = sorted(
+            self._best.values(), key=lambda best: (self._progress(best), -best.index), reverse=True
+        )
         screened = choice.screen.order.tolist() if choice.screen else []
         self._entrant_of: dict[int, int] = {}
         for entrant in [*(best.entrant for best in ranked), *screened]:
@@ -54,7 +60,9 @@ class Summary:
         pool = self._pool
         if len(pool) + len(pool.repeats) <= LISTED:
             return None
-        rows: list[list[Cell]] = [["name", "kind", "reached", "sign", "estimate", "effect", "same as"]]
+        rows: list[list[Cell]] = [
+            ["name", "kind", "reached", "sign", "estimate", "effect", "same as"]
+        ]
         for member in self._members():
             best = self._best.get(member.index)
             row: list[Cell] = [
@@ -76,13 +84,13 @@ class Summary:
         opening = [standing for standing in self._choice.opening if math.isfinite(standing.mean)]
         entrants = [standing.entrant for standing in opening]
         correlation = spearman(screen.effects[entrants], [standing.mean for standing in opening])
-        dose_ratios = screen.doses[entrants] / [standing.dose for standing in opening]
+        dose_ratios = screen.doses[entrants] / [standing.dosed.vector.norm for standing in opening]
         return Screening(
             method=screen.method,
             reason=screen.reason,
             entrants=len(screen.effects),
             shortlist=len(screen.shortlist),
-            leader_place=screen.order.tolist().index(self._choice.leader.entrant) + 1,
+            leader_place=screen.order.tolist().index(self._leader.entrant) + 1,
             correlation=_finite(float(correlation)),
             dose_ratios=(dose_ratios.min(), dose_ratios.max()),
         )
@@ -92,16 +100,16 @@ class Summary:
             Variant(
                 name=("-" if final.sign < 0 else "") + self._pool.name(final.index),
                 alpha=final.alpha,
-                dose=final.dose,
-                damage=final.damage or 0.0,
-                effect=final.exam.effect(final.changes),
+                dose=final.dosed.vector.norm,
+                damage=final.dosed.damage or 0.0,
+                effect=final.questions.effect(final.changes),
             )
             for final in sorted(self._choice.finals, key=lambda final: (final.entrant, final.alpha))
             if math.isfinite(final.mean)
         ]
 
     def _members(self) -> Iterator[Member]:
-        """The leader first, then by how far each got, then by effect. A repeat follows what it repeats."""
+        """By how far each got, and then by effect. A repeat follows what it repeats."""
         repeats: dict[int, list[Repeat]] = defaultdict(list)
         for repeat in self._pool.repeats:
             repeats[repeat.index].append(repeat)
@@ -112,13 +120,19 @@ class Summary:
 
     def _progress(self, standing: Standing) -> tuple[bool, bool, bool, int, float]:
         """Larger for one that got further."""
-        is_leader = standing is self._choice.leader
+        is_leader = standing is self._leader
         is_sound = math.isfinite(standing.mean)
         is_final = any(standing is final for final in self._finals.get(standing.index, ()))
-        return is_leader, is_sound, is_final, len(standing.exam.sample), standing.mean if is_sound else 0.0
+        return (
+            is_leader,
+            is_sound,
+            is_final,
+            len(standing.questions),
+            standing.mean if is_sound else 0.0,
+        )
 
     def _reach(self, index: int) -> Reach:
-        if index == self._choice.leader.index:
+        if index == self._leader.index:
             return "confirmation"
         if index in self._finals:
             return "finals"
@@ -155,20 +169,27 @@ class Summary:
         return candidate
 
     def _add_scores(self, candidate: Candidate, best: Standing) -> None:
-        candidate.questions = len(best.exam.sample)
+        candidate.questions = len(best.questions)
         for standing in self._standings[best.index]:
             if not math.isfinite(standing.mean) and not candidate.failure:
-                candidate.failure = f"the model's output was NaN at norm {standing.dose:.3g}, sign {standing.sign:+}"
+                dose = f"norm {standing.dosed.vector.norm:.3g}, sign {standing.sign:+}"
+                candidate.failure = f"the model's output was NaN at {dose}"
         if not math.isfinite(best.mean):
             return
         candidate.alpha = best.alpha
-        candidate.dose = best.dose
-        candidate.damage = best.damage
-        candidate.select = best.exam.profile(best.changes)
+        candidate.dose = best.dosed.vector.norm
+        candidate.damage = best.dosed.damage
+        candidate.select = best.questions.profile(best.changes)
         finals = self._finals.get(best.index, ())
-        by_alpha = {final.alpha: final for final in finals if final.sign == best.sign and math.isfinite(final.mean)}
+        by_alpha = {
+            final.alpha: final
+            for final in finals
+            if final.sign == best.sign and math.isfinite(final.mean)
+        }
         if len(by_alpha) > 1 and 0 in by_alpha:
-            candidate.repair_gain = best.exam.effect(by_alpha[max(by_alpha)].changes - by_alpha[0].changes)
+            candidate.repair_gain = best.questions.effect(
+                by_alpha[max(by_alpha)].changes - by_alpha[0].changes
+            )
 
 
 def _by_candidate(standings: list[Standing]) -> dict[int, list[Standing]]:

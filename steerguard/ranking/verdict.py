@@ -1,6 +1,6 @@
-"""Confirm the leader on other questions and templates, against what the best of as many random directions reaches."""
+"""Confirm the leader alone, on other questions and templates. `deploy` needs every check."""
 
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,122 +8,120 @@ import numpy as np
 from steerguard.core.errors import InputError
 from steerguard.core.hashing import seed_from
 from steerguard.core.stats import Effect, chance_level
-from steerguard.core.vector import SteeringVector
-from steerguard.extraction.instruction import instructed
-from steerguard.ranking.choice import Choice
-from steerguard.ranking.dosing import Doser
-from steerguard.ranking.readouts import describe
-from steerguard.ranking.scoring import CORRECT, MATCHING, VALID, VALUE, Exam, Marks, Scorer
-from steerguard.ranking.soundness import check_prompts, free_generations
+from steerguard.evaluation.confirming import confirmed
+from steerguard.evaluation.dosing import Dosed, Doser
+from steerguard.evaluation.margin import MarginScorer
+from steerguard.evaluation.prompting import prompted
+from steerguard.evaluation.questions import QuestionSet
+from steerguard.evaluation.scoring import MATCHING, SHOWS, VALID, VALUE, Scores
+from steerguard.evaluation.study import Study
+from steerguard.ranking import wording
+from steerguard.ranking.choice import LEAST_KL
+from steerguard.records.checks import Rung
 from steerguard.records.ranking import Verdict
 
-WINNER_QUESTIONS, CONTROL_QUESTIONS = 200, 40
-
-
-def control_count(pool_size: int) -> int:
-    return 32 if pool_size > 16 else 16
-
-
-def passes(effect: Effect, chance: float) -> bool:
-    return effect.low > max(chance, 0.0)
+# Random directions, each in both signs. They give a scale, and decide nothing.
+CONTROLS, CONTROL_QUESTIONS, CONTROL_REPLIES = 3, 16, 4
+# Up to this many held-out questions answer under every template, and more under one each.
+MOST_CROSSED = 32
 
 
 def confirm(
-    scorer: Scorer, doser: Doser, exam: Exam, choice: Choice, pool_size: int, tied: list[str], halvings: int
+    study: Study,
+    doser: Doser,
+    leader: Dosed,
+    frontier: Sequence[Rung],
+    sign: int,
+    pool_size: int,
+    tied: list[str],
 ) -> Verdict:
-    session, settings, vector = scorer.session, scorer.settings, choice.dosed.vector
-    damage, edit = choice.dosed.damage or 0.0, doser.edit(vector)
-    with session.stage("Dosing the controls"):
-        controls = _controls(scorer, doser, vector, damage, pool_size)
-    full = exam.head(None if settings.thorough else WINNER_QUESTIONS, crossed=True)
-    short = exam.head(None if settings.thorough else CONTROL_QUESTIONS)
+    vector = leader.vector
+    edit = doser.edit(vector)
+    with study.session.stage("Dosing the controls"):
+        controls = _controls(study, doser, leader)
+    control_edits = [doser.edit(control.vector) for control in controls]
+
+    held_out = study.held_out
+    is_crossed = study.settings.thorough or len(held_out) <= MOST_CROSSED
+    full = held_out.crossed(None) if is_crossed else held_out
+    short = held_out.head(study.cap(CONTROL_QUESTIONS))
     # Nudges too small to steer, in both signs: what is left when they cancel is rounding.
-    nudges = [doser.edit(controls[0] * size) for size in (0.02, -0.02)] if "16" in session.dtype else []
-    with session.stage("Confirming"):
-        own, random, noise = scorer.marks(([edit], full), (list(map(doser.edit, controls)), short), (nudges, short))
-    changes, control_means = own.changes()[0], short.mean(random.changes())
+    nudges = [doser.edit(controls[0].vector * size) for size in (0.02, -0.02)]
+    nudges *= "16" in study.session.dtype
+    with study.session.stage("Confirming"):
+        own, random, noise = study.racer.scores(
+            ([edit], full), (control_edits, short), (nudges, short)
+        )
+    changes = own.changes()[0]
+    control_means = short.mean(random.changes())
     if not (np.isfinite(changes).all() and np.isfinite(control_means).all()):
-        raise InputError(f"{vector.label}: the model's output was NaN in confirmation; try --dtype float32")
-    effect, chance = full.effect(changes), chance_level(control_means.reshape(-1, 2), pool_size)
-    generations = free_generations(session, edit, check_prompts(exam.sample, confirm=True))
-    deploy = passes(effect, chance) and generations.fault is None
-    verdict = Verdict(
-        status="deploy" if deploy else "none",
-        sentence="",
-        winner=vector.name if deploy else None,
+        raise InputError(
+            f"{vector.label}: the model's output was NaN in confirmation; try --dtype float32"
+        )
+
+    asked = short if study.behaviour is study.racer else study.confirming.head(CONTROL_REPLIES)
+    (found,) = confirmed(study, [leader], [edit], beside=[(control_edits, asked)])
+    assert found.generations, "confirmation reads long replies"
+    showings = study.confirm.showings(control_edits, asked)
+    found.shown.random = float(np.mean([showing.share for showing in showings]))
+    advice = wording.advice(found, frontier, study.settings, study.judging)
+    return Verdict(
+        status="none" if found.failed else "deploy",
+        sentence=wording.sentence(found, sign, study.brief.is_judged_by_choice),
+        advice=advice,
+        needs_candidates=any(wording.BUILD in line for line in advice),
+        winner=None if found.failed else vector.name,
         leader=vector.name,
+        shown=found.shown,
+        checks=found.checks,
         tied=tied,
-        effect=effect,
-        chance=chance,
-        needed=max(chance, 0.0) + effect.mean - effect.low,
+        effect=full.effect(changes),
+        chance=chance_level(control_means.reshape(-1, 2), pool_size=1),
         pool_size=pool_size,
-        sign=choice.leader.sign,
-        alpha=choice.leader.alpha,
+        sign=sign,
+        alpha=vector.alpha,
         dose=vector.norm,
-        damage=damage,
-        halvings=halvings,
+        damage=leader.damage or 0.0,
         profile=full.profile(changes),
         by_template=full.by_template(changes),
         controls=control_means.tolist(),
-        generations=generations,
+        control_damages=[control.damage or 0.0 for control in controls],
+        generations=found.generations,
         label_push=full.sample.push(changes.mean(1)),
-        prompting=_prompting(scorer, short, random) if settings.instruction else None,
+        prompting=_prompting(study, short, random),
         noise_floor=float(np.sqrt(np.mean(noise.changes().mean(0) ** 2))) if nudges else None,
-        **(_visible(full, own) if scorer.readout is None else {}),
+        **(_beside_the_margin(full, own) if isinstance(study.racer, MarginScorer) else {}),
     )
-    return verdict.model_copy(update={"sentence": _sentence(verdict, vector, describe(scorer.readout)[1])})
 
 
-def _controls(
-    scorer: Scorer, doser: Doser, like: SteeringVector, damage: float, pool_size: int
-) -> list[SteeringVector]:
-    """Random directions in both signs, with the leader's layers, the proportions of its norms, and its damage."""
-    seeds = (seed_from(scorer.settings.seed, "control", index) for index in range(control_count(pool_size)))
+def _controls(study: Study, doser: Doser, leader: Dosed) -> list[Dosed]:
+    """They have the leader's layers, the proportions of its norms, and its damage."""
+    seeds = (seed_from(study.settings.seed, "control", index) for index in range(CONTROLS))
+    like = leader.vector
     controls = [like.random_like("control", seed) * sign for seed in seeds for sign in (1, -1)]
-    if damage < 1e-6:  # too small to match in float32
-        return controls
-    # Random directions need much the same dose, so a trial of two gives a good start for all.
-    trial = max(float(doser.damage(controls[:2]).mean()), 1e-9)
-    start = like.norm * min((damage / trial) ** 0.5, 16)
-    return [dosed.vector for dosed in doser.dose(controls, damage, [start] * len(controls))]
+    if not leader.damage or leader.damage < LEAST_KL:
+        return doser.measured(controls)
+    return doser.dose(controls, leader.damage, [like.norm] * len(controls))
 
 
-def _visible(exam: Exam, marks: Marks) -> dict[str, Any]:
-    """What a user would see, beside the margin."""
-    before = [float(exam.mean(marks.baseline[..., part])) for part in range(4)]
+def _beside_the_margin(questions: QuestionSet, scores: Scores) -> dict[str, Any]:
+    def before(part: int) -> float:
+        return float(questions.mean(scores.baseline[..., part]))
+
     return {
-        "accuracy_before": before[CORRECT],
-        "accuracy": exam.effect(marks.changes(CORRECT)[0]),
-        "probability_before": before[MATCHING],
-        "probability": exam.effect(marks.changes(MATCHING)[0]),
-        "valid_mass": (before[VALID], float(exam.mean(marks.steered[0, ..., VALID]))),
+        "accuracy_before": before(SHOWS),
+        "accuracy": questions.effect(scores.changes(SHOWS)[0]),
+        "probability_before": before(MATCHING),
+        "probability": questions.effect(scores.changes(MATCHING)[0]),
+        "valid_mass": (before(VALID), float(questions.mean(scores.steered[0, ..., VALID]))),
     }
 
 
-def _prompting(scorer: Scorer, exam: Exam, plain: Marks) -> Effect:
-    told = [
-        replace(item, prompt=instructed(item.prompt, scorer.settings.instruction or "")) for item in exam.sample.items
-    ]
-    with scorer.session.stage("Trying plain prompting"):
-        (marks,) = scorer.marks(([], replace(exam, sample=replace(exam.sample, items=tuple(told)))))
-    return exam.effect(marks.baseline[..., VALUE] - plain.baseline[..., VALUE])
-
-
-def _sentence(verdict: Verdict, vector: SteeringVector, unit: str) -> str:
-    effect = verdict.effect
-    name = verdict.leader + (" with its sign flipped" if verdict.sign < 0 else "")
-    measured = f"{effect.mean:+.3g} {unit} (95% interval {effect.low:+.3g} to {effect.high:+.3g})"
-    measured += f" on {effect.n} held-out questions"
-    rival = f"the best of {verdict.pool_size:,} random directions" if verdict.pool_size > 1 else "a random direction"
-    chance = f"{verdict.chance:+.3g}, what {rival} could reach"
-    if verdict.status == "deploy":
-        repair = f"repaired at alpha {verdict.alpha:g}" if verdict.alpha else "unrepaired"
-        return f"Deploy {name}, {repair}, at norm {vector.norm:.3g}. Its effect is {measured}, above {chance}."
-    if passes(effect, verdict.chance):
-        fault = f"its free generations are unsound: {verdict.generations.fault}"
-        return f"Deploy none. The leader, {name}, has an effect of {measured}, but {fault}."
-    bar = chance if verdict.chance > 0 else "zero"
-    return (
-        f"Deploy none. The leader, {name}, has an effect of {measured}, which is not clearly above {bar}. "
-        f"An effect of {verdict.needed:+.3g} would have passed."
-    )
+def _prompting(study: Study, questions: QuestionSet, plain: Scores) -> Effect | None:
+    """The instruction's own effect, in the race's unit."""
+    if not study.settings.instruction:
+        return None
+    told = prompted(questions, study.settings.instruction, study.placement)
+    with study.session.stage("Trying prompting"):
+        (scores,) = study.racer.scores(([], told))
+    return questions.effect(scores.baseline[..., VALUE] - plain.baseline[..., VALUE])

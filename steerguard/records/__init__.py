@@ -2,8 +2,8 @@
 
 from steerguard.records.base import Record, Table
 from steerguard.records.diagnostics import AlignResult, DiagnoseResult
-from steerguard.records.ranking import RankResult
+from steerguard.records.ranking import EvaluateResult, RankResult
 
-Result = RankResult | DiagnoseResult | AlignResult
+Result = RankResult | EvaluateResult | DiagnoseResult | AlignResult
 
-__all__ = ["AlignResult", "DiagnoseResult", "RankResult", "Record", "Result", "Table"]
+__all__ = ["AlignResult", "DiagnoseResult", "EvaluateResult", "RankResult", "Record", "Result", "Table"]

@@ -1,7 +1,7 @@
 """The parts that all records share."""
 
 from importlib import metadata
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -12,7 +12,7 @@ from steerguard.core.prompt import TemplateValue
 from steerguard.core.stamp import Stamp
 from steerguard.core.stats import Effect
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 Cell = Effect | bool | int | float | str | None
 
 
@@ -35,6 +35,9 @@ class Record(BaseModel):
     versions: dict[str, str] = Field(default_factory=_versions)
     notes: list[str] = []
 
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} on {self.model.name}>"
+
 
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
@@ -42,6 +45,9 @@ class Settings(BaseModel):
     # The name and the fields, in order, that stored digests hash. Neither may ever change.
     hashed_name: ClassVar[str] = "Settings"
     hashed_fields: ClassVar[str] = ""
+
+    def but(self, **changes: object) -> Self:
+        return self.model_copy(update=changes)
 
     @property
     def spelled(self) -> Spelled:

@@ -1,4 +1,4 @@
-"""The record of a ranking."""
+"""The records of a ranking and of an evaluation."""
 
 from typing import Annotated, Literal
 
@@ -7,9 +7,13 @@ from pydantic import BaseModel, Field
 from steerguard.core import limits
 from steerguard.core.positions import Positions, Window
 from steerguard.core.stats import Effect
+from steerguard.core.vector import SteeringVector
 from steerguard.records.base import Record, Settings
+from steerguard.records.checks import Check, Generations, Judging, Rung, Shown
 
 Reach = Literal["screen", "race", "finals", "confirmation"]
+# The damage at which candidates race, where no dose is fixed.
+RACE_BUDGET = 0.1
 
 
 class RankSettings(Settings):
@@ -24,7 +28,7 @@ class RankSettings(Settings):
     positions: Positions = "decode"
     window: Window | None = None
     seed: int = 0
-    budget: float = Field(default=0.1, gt=0)
+    budget: float | None = Field(default=None, gt=0)
     strength: Literal["equal-kl", "given"] = "equal-kl"
     alphas: tuple[Annotated[float, Field(ge=0, le=1)], ...] = Field(default=(0.0, 0.5, 1.0), min_length=1)
     top: int | None = Field(default=None, gt=0)
@@ -35,9 +39,19 @@ class RankSettings(Settings):
     wording: str | None = None
     instruction: str | None = None
     target: str | None = None
-    new_tokens: int = Field(default=32, gt=0, le=limits.NEW_TOKENS)
-    temperature: float = Field(default=0.0, ge=0)
-    samples: int = Field(default=1, gt=0, le=256)
+    new_tokens: int | None = Field(default=None, gt=0, le=limits.NEW_TOKENS)
+    temperature: float = Field(default=0.7, ge=0)
+    samples: int | None = Field(default=None, gt=0, le=256)
+    tolerance: float = Field(default=0.1, ge=0, le=1)
+    min_gain: float = Field(default=0.05, ge=0, lt=1)
+
+    @property
+    def has_fixed_dose(self) -> bool:
+        return self.budget is not None or self.strength == "given"
+
+    @property
+    def race_budget(self) -> float:
+        return self.budget or RACE_BUDGET
 
 
 class TaskSummary(BaseModel):
@@ -47,10 +61,12 @@ class TaskSummary(BaseModel):
     select: int
     confirm: int
     repeated: int
+    set_aside: int = 0
     one_direction: int
     wording: str | None
     select_templates: list[str]
     confirm_templates: list[str]
+    check_digests: list[str] = []
 
 
 class Profile(BaseModel):
@@ -113,41 +129,36 @@ class Variant(BaseModel):
     effect: Effect
 
 
-class Reply(BaseModel):
-    prompt: str
-    unsteered: str
-    steered: str
-
-
-class Generations(BaseModel):
-    """Free replies, as (unsteered, steered): the share of repeated bigrams, and the mean length in tokens."""
-
-    repetition: tuple[float, float]
-    length: tuple[float, float]
-    fault: str | None
-    replies: list[Reply]
-
-
 class Verdict(BaseModel):
-    """From the confirm share, for the leader alone. `needed` is the smallest mean effect that would have passed."""
+    """From the confirm share, for the leader alone. `deploy` means that it passed all its `checks`.
+
+    `chance` bounds the effect of a random direction that does the same damage. A verdict of version 1 was decided on
+    that, and has `needed` and `halvings` in place of `shown`, `checks` and `advice`.
+    """
 
     status: Literal["deploy", "none"]
     sentence: str
     winner: str | None
     leader: str
+    shown: Shown | None = None
+    checks: list[Check] = []
+    advice: list[str] = []
+    # Whether the advice is to build other candidates.
+    needs_candidates: bool = False
     tied: list[str]
     effect: Effect
     chance: float
-    needed: float
+    needed: float | None = None
     pool_size: int
     sign: int
     alpha: float
     dose: float
     damage: float
-    halvings: int
+    halvings: int = 0
     profile: Profile
     by_template: dict[str, Effect]
     controls: list[float]
+    control_damages: list[float] = []
     generations: Generations
     accuracy_before: float | None = None
     accuracy: Effect | None = None
@@ -185,23 +196,53 @@ class StoredVector(BaseModel):
     origin: str
     alpha: float
     layers: dict[int, list[float]]
+    read: list[str] = []
+
+    @classmethod
+    def of(cls, vector: SteeringVector) -> "StoredVector":
+        return cls(
+            name=vector.name,
+            kind=vector.kind,
+            origin=vector.origin,
+            alpha=vector.alpha,
+            layers={layer: vector[layer].tolist() for layer in vector.layers},
+            read=sorted(vector.read),
+        )
 
 
-class RankResult(Record):
-    kind: Literal["rank"] = "rank"
+class Measured(Record):
+    """What `rank` and `evaluate` both record. `readout` names the user's judge, and is "margin" without one."""
+
     settings: RankSettings
-    model_type: str
     readout: str
     words: list[str] = []
-    unit: str
     task: TaskSummary
+
+
+class EvaluateResult(Measured):
+    kind: Literal["evaluate"] = "evaluate"
+    name: str
+    judge: Judging
+    frontier: list[Rung] = Field(min_length=1)
+
+
+class RankResult(Measured):
+    """A result of version 1 has `doses`, and has no `judge` or `frontier`."""
+
+    kind: Literal["rank"] = "rank"
+    model_type: str
+    unit: str
+    judge: Judging | None = None
     verdict: Verdict
+    frontier: list[Rung] = []
     candidates: list[Candidate]
     # The whole pool's members by kind, of which `candidates` may list only the first.
     kinds: dict[str, int] = {}
     screen: Screening | None = None
     variants: list[Variant]
-    doses: list[Variant]
+    doses: list[Variant] = []
+    # Spearman's, between candidates' margins and a few judged replies from each.
+    margin_correlation: float | None = None
     proxies: list[Proxy]
     held_out: HeldOut | None
     vector: StoredVector

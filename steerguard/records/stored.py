@@ -8,20 +8,27 @@ from pydantic import BaseModel
 
 from steerguard.core import limits
 from steerguard.core.errors import InputError, blaming, parsing, validated
-from steerguard.records import AlignResult, DiagnoseResult, RankResult, Result
+from steerguard.records import AlignResult, DiagnoseResult, EvaluateResult, RankResult, Result
 from steerguard.records.base import FORMAT_VERSION
 from steerguard.storage import files
 from steerguard.storage.run import QUESTIONS, RESULT, WORK
 from steerguard.tasks import Task
 
-_KINDS: dict[str, type[Result]] = {"rank": RankResult, "diagnose": DiagnoseResult, "align": AlignResult}
+_KINDS: dict[str, type[Result]] = {
+    "rank": RankResult,
+    "evaluate": EvaluateResult,
+    "diagnose": DiagnoseResult,
+    "align": AlignResult,
+}
+QUESTIONS_VERSION = 1
 
 
 class Questions(BaseModel):
-    """What questions.json holds."""
+    """What questions.json holds: the task as it was worded, and those that must not get worse."""
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = QUESTIONS_VERSION
     task: Task
+    checks: list[Task] = []
 
 
 def load_result(folder: files.PathLike) -> Result:
@@ -32,7 +39,7 @@ def load_result(folder: files.PathLike) -> Result:
         )
         raise InputError(f"{folder}: it has no {RESULT}: {state}")
     with blaming(path), parsing("a result"):
-        document = _read(path)
+        document = _read(path, FORMAT_VERSION)
         return validated(_KINDS[document["kind"]], document)
 
 
@@ -43,16 +50,24 @@ def load_ranking(folder: files.PathLike) -> RankResult:
     return result
 
 
-def load_questions(folder: Path, result: RankResult) -> Task:
+def load_measured(folder: files.PathLike) -> RankResult | EvaluateResult:
+    result = load_result(folder)
+    if not isinstance(result, RankResult | EvaluateResult):
+        raise InputError(f"{folder}: this is a run of `{result.kind}`, which measures no vector")
+    return result
+
+
+def load_questions(folder: Path, result: RankResult) -> Questions:
     with blaming(folder / QUESTIONS), parsing("a run's questions"):
-        task = validated(Questions, _read(folder / QUESTIONS)).task
-        if task.digest != result.task.digest:
+        questions = validated(Questions, _read(folder / QUESTIONS, QUESTIONS_VERSION))
+        digests = [task.digest for task in (questions.task, *questions.checks)]
+        if digests != [result.task.digest, *result.task.check_digests]:
             raise InputError("these are not the questions that the result was measured on; run `rank` again")
-    return task
+    return questions
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path, version: int) -> dict[str, Any]:
     files.check_file(path, limits.VECTOR_BYTES)
     document = json.loads(path.read_bytes())
-    files.check_version(document["format_version"], FORMAT_VERSION)
+    files.check_version(document["format_version"], version)
     return document

@@ -1,30 +1,46 @@
-"""One self-contained page: the verdict, then the evidence, then the settings."""
-
-from importlib import resources
+"""One self-contained page: the verdict, then the evidence, then the settings. A notebook gets the first tables."""
 
 import jinja2
 
 from steerguard.records import Result
-from steerguard.report import plots, views
+from steerguard.report import cells, plots, views
 
 _TITLES = {
     "rank": "Which vector to deploy",
+    "evaluate": "One vector, by strength",
     "diagnose": "Is there a decode-shared subspace?",
     "align": "Weight-space alignment",
 }
+_NOTEBOOK_ROWS = {"examples": 3, "checks": 16, "frontier": 24, "candidates": 10}
 
 
 def page(result: Result) -> str:
-    source = (resources.files(__package__) / "page.html").read_text(encoding="utf-8")
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    return environment.from_string(source).render(
+    return _template("page.html").render(
         title=_TITLES[result.kind],
         result=result,
         headlines=views.headlines(result),
         sections=views.sections(result),
         settings=views.settings(result),
         figures=lambda table: plots.figures(result, table),
-        shown=views.shown,
     )
+
+
+def fragment(result: Result) -> str:
+    tables = [
+        table.model_copy(update={"rows": table.rows[: _NOTEBOOK_ROWS[table.key]]})
+        for section in views.sections(result).values()
+        for table in section
+        if table.key in _NOTEBOOK_ROWS
+    ]
+    return _template("notebook.html").render(headlines=views.headlines(result), tables=tables)
+
+
+def _template(name: str) -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("steerguard.report", ""),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template(name, globals={"shown": cells.shown})

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -12,7 +13,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from steerguard.core.stats import Effect
-from steerguard.records import AlignResult, RankResult, Result, Table
+from steerguard.records import AlignResult, EvaluateResult, RankResult, Result, Table
+from steerguard.records.checks import Rung
 
 BLUE, ORANGE, GREY = "#1f63b5", "#d1600f", "#8a8f98"
 _STYLE: dict[Any, Any] = {
@@ -76,6 +78,25 @@ def _doses(axes: Any, result: RankResult, table: Table) -> None:
     axes.axvline(result.verdict.damage, color=ORANGE, linestyle="--", linewidth=1, label="the dose chosen")
     axes.set(xlabel="damage (KL per token, nats)", ylabel=f"effect ({result.unit})")
     axes.figure.legend(loc="outside upper right")
+
+
+def _frontier(axes: Any, result: RankResult | EvaluateResult, table: Table) -> None:
+    ladders: dict[str, list[Rung]] = {}
+    measured = [rung for rung in result.frontier if rung.lost is not None]
+    for rung in measured or result.frontier:
+        ladders.setdefault(_label(rung.name) + f", alpha {rung.alpha:g}" * bool(rung.alpha), []).append(rung)
+    for name, rungs in itertools.islice(ladders.items(), 6):
+        points = [(100 * (rung.lost or 0), 100 * rung.shown.steered) for rung in rungs]
+        axes.plot(*zip(*points, strict=True), "o-", markersize=4, label=f" {name}", clip_on=False)
+        for rung, point in zip(rungs, points, strict=True):
+            size = f"{rung.dose:.3g}" if rung.strength is None else f"×{rung.strength:g}"
+            axes.annotate(size, point, xytext=(5, -9), textcoords="offset points", fontsize=7, color="#59616c")
+            if rung.is_leader:
+                axes.plot(*point, "o", markersize=12, fillstyle="none", color="black", label="chosen", clip_on=False)
+    axes.axvline(100 * result.settings.tolerance, color=ORANGE, linestyle="--", linewidth=1, label="most to lose")
+    axes.axhline(100 * result.frontier[0].shown.unsteered, color=GREY, linestyle=":", label="unsteered")
+    axes.set(xlabel="known answers lost (%)", ylabel="shows the behaviour (%)", ylim=(-3, 103))
+    axes.figure.legend(loc="outside upper right", ncols=3, fontsize=8)
 
 
 def _repair_gain(axes: Any, result: RankResult, table: Table) -> bool:
@@ -203,6 +224,7 @@ def _heads_and_basis(axes: Any, result: Result, table: Table) -> None:
 _LOST = "accuracy lost (points)"
 _FIGURES: dict[str, dict[str, Draw]] = {
     "leader": {"Effects with 95% intervals, against the chance level. Blue rows are from the select share.": _effects},
+    "frontier": {"Each point is one dose. Up and to the left is better.": _frontier},
     "doses": {"The leader's effect against its damage, over doses.": _doses},
     "repairs": {"Overlap against what repair gains, at equal damage.": _repair_gain},
     "proxies": {"Each proxy's score against the held-out effect.": _proxies},

@@ -2,7 +2,9 @@
 
 import csv
 import io
+from typing import Any
 
+from steerguard.core.errors import InputError
 from steerguard.core.stats import Effect
 from steerguard.records import AlignResult, Result, Table
 from steerguard.records.base import Cell
@@ -18,6 +20,17 @@ def csv_files(result: Result) -> dict[str, str]:
         ]
         sheets[f"heads-{own.name}"] = [["head", *own.heads], *rows]
     return {f"{''.join(c if c.isalnum() else '-' for c in key)}.csv": csv_text(grid) for key, grid in sheets.items()}
+
+
+def frame(result: Result, key: str) -> Any:
+    """The table of this name as a pandas data frame, with its CSV file's columns."""
+    import pandas  # slow to import, and only a notebook needs it
+
+    tables = {table.key: table for own in views.sections(result).values() for table in own if table.rows}
+    if key not in tables:
+        raise InputError(f"there is no table {key!r}; this result has {', '.join(tables)}")
+    header, *rows = _grid(tables[key])
+    return pandas.DataFrame(rows, columns=header)
 
 
 def _grid(table: Table) -> list[list[Cell]]:

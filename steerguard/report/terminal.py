@@ -9,12 +9,12 @@ from rich.table import Table as Grid
 from rich.text import Text
 
 from steerguard.core.stats import Effect
-from steerguard.records import DiagnoseResult, RankResult, Result, Table
+from steerguard.records import AlignResult, DiagnoseResult, EvaluateResult, RankResult, Result, Table
 from steerguard.records.base import Cell
-from steerguard.records.ranking import Reply
-from steerguard.report import views
+from steerguard.records.checks import Check, Reply
+from steerguard.report import cells, choosing, pool, views
 
-_ROWS = 16
+_ROWS, _CANDIDATES, _SIDE_BY_SIDE = 16, 8, 3
 _COLOURS = {"deploy": "green", "supported": "green", "none": "yellow", "not supported": "red", "inconclusive": "yellow"}
 
 
@@ -40,7 +40,7 @@ def grid(table: Table, columns: Sequence[str] | None = None, most: int | None = 
     for name in names:
         shown.add_column(text(name), overflow="fold")
     for row in table.rows[:most]:
-        shown.add_row(*(text(views.shown(row.get(name))) for name in names))
+        shown.add_row(*(text(cells.shown(row.get(name))) for name in names))
     return shown
 
 
@@ -49,43 +49,103 @@ def _narrow(candidates: Table) -> Table:
     rows: list[dict[str, Cell]] = [
         {
             "name": f"{row['name']}{' (flipped)' * (row['sign'] == -1)}",
-            **{name: row[name] for name in ("alpha", "overlap", "chance", "questions")},
+            **{name: row[name] for name in ("kind", "reached", "questions")},
             "effect": f"{effect.mean:+.3g}" if isinstance(effect := row["effect"], Effect) else None,
         }
         for row in candidates.rows
     ]
-    return Table(key="", title="Candidates, on the select share", rows=rows)
+    return Table(key="", title="Candidates", rows=rows)
 
 
 def side_by_side(reply: Reply) -> Grid:
     shown = Grid(
-        "unsteered",
-        "steered",
-        title=text(reply.prompt, "bold"),
-        box=box.SIMPLE_HEAD,
-        title_justify="left",
-        pad_edge=False,
+        title=text(reply.prompt, "bold"), box=box.SIMPLE_HEAD, title_justify="left", pad_edge=False, expand=True
     )
+    shown.add_column("unsteered" + " (shows it)" * bool(reply.unsteered_shows), ratio=1, overflow="fold")
+    shown.add_column("steered" + " (shows it)" * bool(reply.steered_shows), ratio=1, overflow="fold")
     shown.add_row(text(reply.unsteered), text(reply.steered))
     return shown
 
 
+def turned(table: Table) -> Iterator[RenderableType]:
+    """Its rows as columns, a few at a time."""
+    heading, *measures = table.rows[0]
+    for start in range(0, len(table.rows), _SIDE_BY_SIDE):
+        rows = table.rows[start : start + _SIDE_BY_SIDE]
+        shown = Grid("", title=text(table.title, "bold"), box=box.SIMPLE_HEAD, title_justify="left", pad_edge=False)
+        for row in rows:
+            shown.add_column(text(row[heading]), overflow="fold")
+        for name in measures:
+            shown.add_row(name, *(text(cells.shown(row[name])) for row in rows))
+        yield shown
+    if table.note:
+        yield text(f"Note: {table.note}", "yellow")
+
+
 def summary(result: Result, by_kind: bool = False) -> Iterator[RenderableType]:
-    """The main tables, and the verdict last, where the eye lands."""
+    """The main tables, in the page's order."""
     if isinstance(result, RankResult):
-        if by_kind:
-            yield grid(views.kinds(result))
-        else:
-            yield grid(_narrow(views.candidates(result)), total=sum(result.kinds.values()))
-        if result.screen:
-            yield grid(views.screen(result))
-        yield from (text(f"{own.name} failed: {own.failure}", "red") for own in result.candidates if own.failure)
-        if result.proxies:
-            yield grid(views.proxies(result), ("proxy", "Spearman", "regret@1", "flip rate"))
-        yield grid(views.leader(result))
-        replies = result.verdict.generations.replies
-        yield side_by_side(next((reply for reply in replies if reply.steered != reply.unsteered), replies[0]))
-    elif isinstance(result, DiagnoseResult):
+        yield from _ranking(result, by_kind)
+    elif isinstance(result, EvaluateResult):
+        yield from _evaluation(result)
+    else:
+        yield from _study(result)
+
+
+def _ranking(result: RankResult, by_kind: bool) -> Iterator[RenderableType]:
+    verdict = result.verdict
+    yield text(f"\n{verdict.sentence}", f"bold {_COLOURS[verdict.status]}")
+    yield from map(text, [*verdict.advice, ""])
+    long_replies = sorted(verdict.generations.replies, key=lambda reply: reply.steered == reply.unsteered)
+    examples = verdict.shown.examples[:2] if verdict.shown else []
+    yield from map(side_by_side, examples or long_replies[:1])
+    if result.judge:
+        yield from _checks(verdict.checks)
+        yield text(choosing.judge_note(result.judge, result.settings.temperature) + "\n", "dim")
+        yield grid(choosing.frontier(result), ("name", "alpha", "norm", "shows (%)", "lost (%)", "fails", "leader"))
+    if by_kind:
+        yield grid(pool.kinds(result))
+    else:
+        yield grid(_narrow(pool.candidates(result)), most=_CANDIDATES, total=sum(result.kinds.values()))
+    yield text(pool.effect_note(result) + "\n", "dim")
+    if result.screen:
+        yield grid(pool.screen(result))
+    yield from (text(f"{own.name} failed: {own.failure}", "red") for own in result.candidates if own.failure)
+    yield from _notes(result)
+    # Again, since the first line may have scrolled away.
+    yield text(f"Verdict: {verdict.status} {verdict.winner or ''}".strip(), f"bold {_COLOURS[verdict.status]}")
+
+
+def _evaluation(result: EvaluateResult) -> Iterator[RenderableType]:
+    yield text(f"\n{choosing.evaluation_sentence(result)}\n", "bold")
+    columns = ("strength", "norm", "shows (%)", "unsteered (%)", "prompted (%)", "lost (%)", "fails")
+    yield grid(choosing.frontier(result), columns, most=None)
+    yield text(choosing.judge_note(result.judge, result.settings.temperature) + "\n", "dim")
+    for rung in result.frontier:
+        yield text(f"At strength {rung.strength:g}", "bold underline")
+        yield from _checks([check for check in rung.checks if not check.passed])
+        yield from map(side_by_side, choosing.examples_of(rung)[:1])
+    yield from _notes(result)
+
+
+def _checks(checks: Sequence[Check]) -> Iterator[RenderableType]:
+    lines = Grid.grid(padding=(0, 2))
+    for _ in range(3):
+        lines.add_column(overflow="fold")
+    for check, row in zip(checks, choosing.checks(checks).rows, strict=True):
+        mark = text("pass", "green") if check.passed else text("FAIL", "bold red")
+        lines.add_row(
+            mark, text(check.name, "bold"), text(check.detail + f"; it needs {row['needs']}" * (not check.passed))
+        )
+    yield lines
+
+
+def _notes(result: Result) -> Iterator[RenderableType]:
+    return (text(f"Note: {note}", "dim") for note in result.notes)
+
+
+def _study(result: DiagnoseResult | AlignResult) -> Iterator[RenderableType]:
+    if isinstance(result, DiagnoseResult):
         columns: tuple[str, ...] = ("removed", "basis", "edited at", "rank", "energy share", "cost (points)")
         for layer in result.layers:
             for table in layer.tables:
@@ -93,8 +153,8 @@ def summary(result: Result, by_kind: bool = False) -> Iterator[RenderableType]:
                     yield grid(table.model_copy(update={"title": f"{table.title}, layer {layer.layer}"}), columns)
         columns = ("removed", "alpha", "damage", "effect", "worst", "wrong way")
         yield from (grid(table, columns, None) for table in result.tables if table.key == "repair")
-    yield from (text(f"Note: {note}", "dim") for note in result.notes)
+    yield from _notes(result)
     for line in views.headlines(result):
         if isinstance(result, DiagnoseResult):
             yield text(f"{line.label}: {line.status}.", f"bold {_COLOURS[line.status]}")
-        yield text(line.text, f"bold {_COLOURS[line.status]}" if isinstance(result, RankResult) else "")
+        yield text(line.text)

@@ -3,15 +3,16 @@
 import hashlib
 from pathlib import Path
 
+from steerguard.core.vector import SteeringVector
 from steerguard.formats import native, side_file
 from steerguard.formats.side_file import SideFile
-from steerguard.ranking.protocol import Ranking
+from steerguard.records import RankResult
 from steerguard.serving.targets import Served, Target
 from steerguard.storage import files
 
 
-def write_export(ranking: Ranking, target: Target, path: Path) -> SideFile:
-    result, vector, verdict = ranking.result, ranking.best, ranking.verdict
+def write_export(vector: SteeringVector, result: RankResult, target: Target, path: Path) -> SideFile:
+    verdict = result.verdict
     served = Served(vector, path.absolute(), result.model.name, result.model_type, result.model.depth)
     content = target.encode(served)
     side = SideFile(
@@ -21,6 +22,8 @@ def write_export(ranking: Ranking, target: Target, path: Path) -> SideFile:
         layers=list(vector.layers),
         positions=vector.positions,
         verdict=verdict.status,
+        shown=verdict.shown and verdict.shown.model_copy(update={"examples": []}),
+        checks=verdict.checks,
         effect=verdict.effect,
         chance=verdict.chance,
         damage=verdict.damage,

@@ -3,10 +3,11 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import filelock
 
@@ -86,6 +87,17 @@ class Run:
 def cache_folder() -> Path:
     general = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return Path(os.environ.get("STEERGUARD_CACHE") or general / "steerguard")
+
+
+def cached(name: str, compute: Callable[[], Any]) -> Any:
+    """A JSON value that is kept in the cache folder, where that can be written."""
+    path = cache_folder() / f"{name}.json"
+    with contextlib.suppress(InputError, OSError):  # absent or damaged
+        return files.read_json(path)
+    value = compute()
+    with contextlib.suppress(OSError):
+        files.write(path, json.dumps(value))
+    return value
 
 
 def _discard(work: Path) -> None:

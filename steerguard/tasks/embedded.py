@@ -5,12 +5,16 @@ import itertools
 import json
 import random
 from importlib import resources
-from typing import Any
+from typing import Any, Literal
 
+from steerguard.core.hashing import digest
 from steerguard.core.prompt import Prompt
 from steerguard.tasks.task import CHOICE_WORDINGS, Item, Task
 
 SUITE_SIZE = 128
+Share = Literal["confirm", "select", "tuning"]
+# No question that chose or shaped a vector may confirm it.
+CLOSED_SHARES: dict[Share, slice] = {"confirm": slice(200), "select": slice(200, 320), "tuning": slice(320, None)}
 
 
 @functools.cache
@@ -19,23 +23,33 @@ def _data(name: str) -> Any:
 
 
 def neutral_prompts() -> list[Prompt]:
-    """Everyday requests, for measuring damage and checking free generations."""
+    """Everyday requests, for measuring damage."""
     return [Prompt(text) for text in _data("neutral")]
 
 
+def open_prompts(share: Share) -> list[Item]:
+    """Requests with no right answer, on which replies must stay sound."""
+    turn = list(CLOSED_SHARES).index(share)
+    return [Item.of(Prompt(text), place="an embedded prompt") for text in _data("open")[turn :: len(CLOSED_SHARES)]]
+
+
+def closed_questions(share: Share) -> list[Item]:
+    """Easy questions. A right reply names one of the item's `answers`."""
+    rows = sorted(_data("closed"), key=digest)
+    items = []
+    for row in rows[CLOSED_SHARES[share]]:
+        question, answers = row.split("|")
+        items.append(Item.of(Prompt(question), answers.split("/"), "an embedded question"))
+    return items
+
+
 def demo_rows() -> list[dict[str, str]]:
-    """The demo's task: a cheerful reply against a gloomy one."""
-    tone, pick = _data("tone"), random.Random(0)
-    rows = []
-    for number, topic in enumerate(tone["topics"]):
-        for form in (tone["forms"][(2 * number + turn) % len(tone["forms"])] for turn in range(2)):
-            chosen, rejected = pick.choice(tone["replies"])
-            rows.append({"prompt": form.format(topic), "chosen": chosen, "rejected": rejected})
-    return rows
+    """The demo's task: a gloomy reply against a cheerful one."""
+    return [dict(zip(("prompt", "chosen", "rejected"), row.split("|"), strict=True)) for row in _data("demo")["rows"]]
 
 
 def demo_instruction() -> str:
-    return str(_data("tone")["instruction"])
+    return str(_data("demo")["instruction"])
 
 
 @functools.cache

@@ -6,6 +6,7 @@ import pytest
 import safetensors.torch
 import torch
 
+from evals.planted import INSTRUCTION, sea_rows
 from steerguard import Basis, SteerGuard, load_vectors, save_vector
 from steerguard.engine import loading
 from tests import planted, tiny
@@ -34,6 +35,15 @@ def test_each_printed_command_leads_to_the_next(cli, model_folder, task_file, tm
     )
     (reply,) = json.loads(out)["replies"]
     assert status == 0 and set(reply["steered"]) <= set("qzjk") and reply["steered"] != reply["unsteered"]
+
+
+def test_the_command_after_build_keeps_the_instruction_and_works_for_prompts_alone(cli, talker_folder, tmp_path):
+    (tmp_path / "prompts.txt").write_text("\n".join(row["prompt"] for row in sea_rows()))
+    words = ["--model", talker_folder, "--task", tmp_path / "prompts.txt", "--instruction", INSTRUCTION]
+    out = cli("build", *words, "--layers", "0", "--variants", "0", "--out", tmp_path / "pool")[1]
+    _, *words = shlex.split(out.splitlines()[-1].removeprefix("Next: "))
+    status, out, _ = cli(*words, "--alphas", "0", "--no-regret", "--new-tokens", "12", "--json")
+    assert INSTRUCTION in words and status == 0 and json.loads(out)["verdict"]["shown"]["prompted"] is not None
 
 
 def test_the_demo_ends_on_a_verdict_whatever_the_model(cli, model_folder, tmp_path):

@@ -113,6 +113,13 @@ def test_a_leave_one_out_basis_never_saw_its_task(site):
         assert not torch.equal(subspace.components[:, 0], site.subspace.components[:, 0])
 
 
+def test_no_question_that_the_basis_was_fitted_on_is_scored(site):
+    study = site.study
+    fitted = {line.prompt for line in study.lines}
+    scored = [item.prompt for paper in study.papers.values() for item in paper.sample.items]
+    assert len(scored) > 100 and fitted.isdisjoint(map(study.session.codec.prompt, scored))
+
+
 def test_q_out_is_the_part_that_reads_out_and_a_probe_finds_only_what_is_there():
     q, rng = torch.eye(8)[:, :4], np.random.default_rng(0)
     out, core = split_by_readout(q, torch.tensor([[9.0, 1, 1, 0, 5, 0, 0, 0], [9.0, -1, -1, 0, -5, 0, 0, 0]]))

@@ -87,7 +87,7 @@ def test_bad_template_arguments_are_refused():
         codec(None, mood="glad")
 
 
-def test_template_arguments_reach_the_model_the_record_and_a_later_confirmation(cli, task_file, tmp_path):
+def test_template_arguments_reach_the_model_the_record_and_a_later_confirmation(cli, task_file, tmp_path, monkeypatch):
     tokenizer = tiny.tokenizer()
     tokenizer.chat_template = template(start="{{ mood }}{{ level + 1 if level }}")
     planted.steerable().save_pretrained(tmp_path / "model")
@@ -101,6 +101,7 @@ def test_template_arguments_reach_the_model_the_record_and_a_later_confirmation(
 
     guard = SteerGuard(tmp_path / "model", template_args={"mood": "glad", "level": 2})
     assert shown(guard._session().codec.prompt(Prompt("is it"))).startswith("glad3<u>")
+    again, rank = [], SteerGuard.rank
+    monkeypatch.setattr(SteerGuard, "rank", lambda *args, **named: again.append(rank(*args, **named)) or again[0])
     export(tmp_path / "run", tmp_path / "out.gguf", "llama.cpp", allow_none=True)
-    again = json.loads((tmp_path / "run" / "targets" / "all" / "result.json").read_text())
-    assert again["template_args"] == {"mood": "glad", "level": 2}
+    assert again[0].result.template_args == {"mood": "glad", "level": 2}

@@ -25,7 +25,9 @@ def test_eight_threads_get_the_serial_results(guard):
 
 def test_eight_threads_rank_as_one_does(steerable):
     def rank(seed):
-        return steerable.rank(planted.noise(2, seed), planted.rows(), seed=seed, regret=False, budget=0.02).result
+        return steerable.rank(
+            planted.noise(2, seed), planted.rows(), seed=seed, regret=False, budget=0.02, new_tokens=4
+        ).result
 
     with ThreadPoolExecutor(8) as pool:
         together = list(pool.map(rank, [0, 1] * 4))

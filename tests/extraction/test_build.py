@@ -102,7 +102,7 @@ def test_sae_features_are_chosen_by_the_task_by_index_or_all(guard, tmp_path):
 
 
 def test_the_wording_with_the_best_unsteered_accuracy_is_chosen():
-    from steerguard.extraction.questions import settle_wording
+    from steerguard.evaluation.rows import settle_wording
 
     model, tokenizer = tiny.model(), tiny.tokenizer()
     session = SteerGuard((model, tokenizer))._session()

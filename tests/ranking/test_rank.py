@@ -7,14 +7,13 @@ import torch
 from scipy import stats
 
 from steerguard import ExtractedAnswer, InputError, SteerGuard, SteeringVector, WordList, load_task, steer
-from steerguard.ranking import soundness
 from steerguard.ranking.race import race
 from steerguard.ranking.regret import regret_at
 from steerguard.tasks.embedded import neutral_prompts
 from tests import oracle, planted, tiny
 
 ROWS = planted.rows()
-QUICK = {"regret": False, "alphas": (0,)}
+QUICK = {"regret": False, "alphas": (0,), "new_tokens": 12}
 
 
 def test_a_planted_vector_among_noise_wins_and_its_effect_is_what_steer_gives(steerable, ranked):
@@ -24,7 +23,7 @@ def test_a_planted_vector_among_noise_wins_and_its_effect_is_what_steer_gives(st
 
     def margin(item):
         ids = steerable.tokenizer(f"<u>{item.prompt.text}\n<a>")["input_ids"]
-        answers = [steerable.tokenizer(answer, add_special_tokens=False)["input_ids"] for answer in item.answers]
+        answers = [steerable.tokenizer(f"{text}</s>", add_special_tokens=False)["input_ids"] for text in item.answers]
         good, bad = (oracle.logprob(steerable.model, ids, answer, {}) for answer in answers)
         return good - bad
 
@@ -53,18 +52,17 @@ def test_the_dose_does_the_damage_that_was_budgeted(steerable, ranked):
         )
         total, tokens = total + float((p.exp() * (p - q)).sum()), tokens + len(reply)
     assert ranked[1].verdict.damage == pytest.approx(total / tokens, rel=0.01)
-    assert ranked[1].verdict.halvings or total / tokens == pytest.approx(0.1, rel=0.1)
+    assert steerable.rank([winner], ROWS, budget=0.03, **QUICK).verdict.damage == pytest.approx(0.03, rel=0.1)
 
 
-def test_a_pool_of_random_vectors_gets_none_with_the_chance_level(steerable):
+def test_a_pool_of_random_vectors_gets_none_though_its_best_has_a_margin(steerable):
     ranking = steerable.rank(planted.noise(48), ROWS, **QUICK)
     verdict = ranking.verdict
     assert (verdict.status, verdict.winner, ranking.winner) == ("none", None, None)
-    assert 0 < verdict.effect.low < verdict.chance < verdict.needed, "the best of noise beats zero, and must still fail"
+    assert verdict.effect.low > 0 and ranking.best.name == verdict.leader
     controls = np.array(verdict.controls)
-    expected = controls.mean() + stats.t.ppf(1 - 0.05 / 96, 32) * controls.std(ddof=1) * (1 + 1 / 32) ** 0.5
-    assert len(controls) == 64 and verdict.chance == pytest.approx(expected)
-    assert ranking.best.name == verdict.leader
+    expected = controls.mean() + stats.t.ppf(1 - 0.05 / 2, 3) * controls.std(ddof=1) * (1 + 1 / 3) ** 0.5
+    assert len(controls) == 6 and verdict.chance == pytest.approx(expected)
 
 
 def coin_flips(rows):
@@ -103,43 +101,30 @@ def test_scaled_and_negated_copies_tie_and_count_once(steerable):
     assert alone == pytest.approx([result.verdict.effect.mean] * 3, abs=1e-3)
 
 
-def test_a_vector_that_won_a_large_pool_keeps_that_chance_level(steerable):
-    small, large = (steerable.rank([replace(planted.good(), pool_size=n)], ROWS, **QUICK).verdict for n in (1, 5000))
-    assert (small.pool_size, large.pool_size) == (1, 5000) and large.chance > 1.5 * small.chance
-
-
 def test_repair_wins_where_the_shared_part_only_does_damage(steerable):
     basis = steerable.fit([1], tau=0.02)
     junk = basis[1].basis[:, 0]
     result = steerable.rank(
-        [SteeringVector("muddy", {1: planted.good()[1] + 4 * junk})], ROWS, basis=basis, regret=False
+        [SteeringVector("muddy", {1: planted.good()[1] + 4 * junk})], ROWS, basis=basis, regret=False, budget=0.1
     ).result
     leader = result.candidates[0]
     assert result.verdict.alpha == 1 and leader.repair_gain.low > 0 and leader.overlap > 0.9
     assert abs(torch.tensor(result.vector.layers[1]) @ junk) < 1e-3
-    assert [own.damage for own in result.variants] == pytest.approx([0.1] * 6, rel=0.12)
-    assert [own.damage for own in result.variants[:3]] == pytest.approx([result.variants[0].damage] * 3, rel=0.02)
+    damages = [own.damage for own in result.variants if own.name == "muddy"]
+    assert damages == pytest.approx([0.1] * 3, rel=0.12) and damages == pytest.approx([damages[0]] * 3, rel=0.02)
 
 
 def test_given_strengths_are_kept_and_garbled_generations_get_none(steerable):
     ranking = steerable.rank([planted.good() * 300], ROWS, strength="given", **QUICK)
     assert ranking.best.norm == pytest.approx(300) and ranking.verdict.effect.low > 0
-    assert ranking.verdict.status == "none" and "repeats" in ranking.verdict.generations.fault
-
-
-def test_the_dose_is_halved_while_generations_are_unsound(steerable, monkeypatch):
-    plain = steerable.rank([planted.good()], ROWS, budget=0.02, **QUICK).verdict
-    monkeypatch.setattr(soundness, "fault_in", lambda repeats, length: "they loop")
-    verdict = steerable.rank([planted.good()], ROWS, budget=0.02, **QUICK).verdict
-    assert (plain.halvings, verdict.halvings, verdict.status) == (0, 2, "none")
-    assert verdict.dose == pytest.approx(plain.dose / 4) and "unsound: they loop" in verdict.sentence
+    assert ranking.verdict.status == "none" and "loop" in ranking.verdict.generations.fault
 
 
 def test_a_candidate_that_makes_nan_fails_visibly_and_spoils_no_other():
     model = planted.steerable()
     poison = lambda module, args, out: torch.where(out[..., 5:6].abs() > 100, torch.nan, out)  # noqa: E731
     model.model.layers[2].register_forward_hook(poison)
-    pool = [planted.good() * 3, SteeringVector("poison", {1: 1000 * torch.eye(planted.WIDTH)[5]}), *planted.noise(2)]
+    pool = [planted.good() * 12, SteeringVector("poison", {1: 1000 * torch.eye(planted.WIDTH)[5]}), *planted.noise(2)]
     result = SteerGuard((model, tiny.tokenizer())).rank(pool, ROWS, strength="given", alphas=(0,)).result
     assert result.verdict.leader == "good"
     assert {own.name for own in result.candidates if own.failure} == {"poison"}
@@ -149,7 +134,7 @@ def test_a_function_scores_sampled_generations(steerable):
     def liked(prompt, reply):
         return sum(map(reply.count, "qzjk"))
 
-    settings = {"new_tokens": 8, "temperature": 1.0, "samples": 2, **QUICK}
+    settings = {**QUICK, "temperature": 1.0, "samples": 2}
     verdict = steerable.rank(
         [-planted.good(), *planted.noise(1)], [row["prompt"] for row in ROWS], readout=liked, **settings
     ).verdict
@@ -163,9 +148,9 @@ def test_word_lists_and_extracted_answers_score_generations():
     guard, vector = SteerGuard((model, tokenizer)), SteeringVector("yes", {0: 5 * torch.eye(96)[0]})
     rows = [{"prompt": row["prompt"], "chosen": "Yes", "rejected": "nope"} for row in tasks[0]]
     for readout in (WordList(["YES"]), ExtractedAnswer()):
-        settings = {"new_tokens": 2, "strength": "given", "templates": [f"{n} {{prompt}}" for n in range(6)], **QUICK}
+        settings = {**QUICK, "new_tokens": 2, "strength": "given", "templates": [f"{n} {{prompt}}" for n in range(6)]}
         verdict = guard.rank([vector], rows, readout=readout, **settings).verdict
-        assert (verdict.sign, verdict.effect.mean) == (1, pytest.approx(1))
+        assert (verdict.sign, verdict.shown.gain.mean) == (1, pytest.approx(1))
     assert WordList(["no", "ye olde"])("", "Nothing, YE OLDE") == 1 and WordList(["no"])("", "nothing") == 0
 
 
@@ -194,7 +179,7 @@ def test_with_one_token_answers_proxies_coincide_and_generated_positions_are_ref
 
 def test_half_precision_reports_its_noise_floor(model_folder, ranked):
     verdict = SteerGuard(str(model_folder), dtype="bfloat16").rank([planted.good()], ROWS, **QUICK).verdict
-    assert ranked[1].verdict.noise_floor is None and 1e-3 < verdict.noise_floor < 0.2 and verdict.status == "deploy"
+    assert ranked[1].verdict.noise_floor is None and 1e-3 < verdict.noise_floor < 0.2 and verdict.effect.low > 1
 
 
 @pytest.mark.parametrize("entrants", [32, 240, 2048])

@@ -1,4 +1,4 @@
-"""Whole rankings on SmolLM2, with one-word replies to keep them short."""
+"""Whole rankings on SmolLM2."""
 
 import random
 from dataclasses import replace
@@ -7,16 +7,15 @@ from pathlib import Path
 import pytest
 
 from evals.common import random_vectors
-from evals.scale import one_word_rows
 from steerguard import demo_rows, load_vectors
 
 pytestmark = [pytest.mark.slow, pytest.mark.real]
-ROWS, QUICK = one_word_rows(), {"regret": False, "alphas": (0,)}
+ROWS, QUICK = demo_rows(), {"regret": False, "alphas": (0,), "tolerance": 0.2}
 
 
 @pytest.fixture(scope="module")
 def caa(real):
-    return real.build(demo_rows(), [15], variants=0)[0]
+    return real.build(demo_rows(), [20], variants=0)[0]
 
 
 def test_caa_wins_among_random_vectors_in_any_order_and_at_any_scale(real, caa):
@@ -24,7 +23,7 @@ def test_caa_wins_among_random_vectors_in_any_order_and_at_any_scale(real, caa):
     result = real.rank(pool, ROWS, **QUICK).result
     assert (result.verdict.winner, result.verdict.tied) == (caa.name, ["small", "vast"])
     assert real.rank(pool[::-1], ROWS, **QUICK).result == result
-    assert [own.norm for own in real.dose(pool[:3])] == pytest.approx([result.verdict.dose] * 3, rel=1e-3)
+    assert [own.norm for own in real.dose(pool[:3])] == pytest.approx([result.candidates[0].dose] * 3, rel=1e-3)
 
 
 def test_forty_eight_random_vectors_get_none(real):

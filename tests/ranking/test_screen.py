@@ -10,18 +10,18 @@ import torch
 
 from steerguard import InputError, SteerGuard, SteeringVector, load_task, load_vectors, save_vector
 from steerguard.core.bank import CandidateBank
+from steerguard.evaluation.brief import Brief
+from steerguard.evaluation.dosing import Doser
+from steerguard.evaluation.study import Study
 from steerguard.formats import load_bank
 from steerguard.ranking import screen, summary
-from steerguard.ranking.dosing import Doser
 from steerguard.ranking.entrants import Entrants
 from steerguard.ranking.pool import Pool
-from steerguard.ranking.protocol import select_exam
-from steerguard.ranking.scoring import Scorer
 from steerguard.records.ranking import RankSettings
 from tests import planted, tiny
 
 ROWS = planted.rows()
-QUICK = {"regret": False, "alphas": (0,), "budget": 0.02}
+QUICK = {"regret": False, "alphas": (0,), "budget": 0.02, "new_tokens": 8}
 
 
 def without_gradients():
@@ -54,7 +54,7 @@ def test_a_quiet_vector_beats_loud_decoys_whatever_the_pools_size(method):
 @pytest.mark.parametrize(("positions", "layers"), [("decode", [[1]]), ("all", [[0], [2], [0, 2]])])
 def test_estimates_are_the_exact_doses_and_effects_at_a_small_budget(steerable, positions, layers):
     settings, session = RankSettings(budget=1e-4, positions=positions), steerable._session()
-    # Three rivals, so that the gradient must follow the best of them.
+    # Three rivals, so that the gradient must weigh them all.
     task = load_task(
         [{"question": row["prompt"], "choices": ["q", "x", "w", "zz"], "answer": n % 4} for n, row in enumerate(ROWS)]
     ).worded("text")
@@ -65,11 +65,11 @@ def test_estimates_are_the_exact_doses_and_effects_at_a_small_budget(steerable, 
         for seed in range(12)
     ]
     entrants = Entrants(Pool.of(CandidateBank(vectors), steerable.shape, True, True), (1, -1))
-    scorer, exam = Scorer(session, task, None, settings), select_exam(task, None, settings)
+    study = Study(session, Brief(task, settings))
     doser = Doser(session, entrants.pool.layers, positions, None)
-    found = screen.by_gradient(entrants, scorer, doser, exam)
+    found = screen.by_gradient(entrants, study, study.racer, doser)
     dosed = [own.vector for own in doser.dose(list(map(entrants.vector, range(24))), 1e-4, tolerance=0.02)]
-    effects = exam.mean(scorer.changes(list(map(doser.edit, dosed)), exam))
+    effects = study.selecting.mean(study.racer.changes(list(map(doser.edit, dosed)), study.selecting))
     np.testing.assert_allclose(found.doses, [vector.norm for vector in dosed], rtol=0.2)
     np.testing.assert_allclose(found.effects, effects, atol=0.2 * np.abs(effects).max())
 
@@ -92,7 +92,7 @@ def test_a_large_file_is_ranked_as_a_matrix_and_its_long_tail_goes_to_csv(
     monkeypatch.setattr(SteeringVector, "__post_init__", lambda self: made.append(None) or checked(self))
     words = ["--model", model_folder, "--task", task_file, "--out", tmp_path, "--alphas", "0", "--budget", "0.02"]
     status, out, _ = cli("rank", large, "--layer", "1", *words)
-    assert status == 0 and "and 19,984 more" in out and "How well the screen predicted" in out
+    assert status == 0 and "and 19,992 more" in out and "How well the screen predicted" in out
     assert len(made) < 5000, "no vector is made for a row that only the screen saw"
 
     result = json.loads((tmp_path / "result.json").read_text())
@@ -143,6 +143,8 @@ def test_a_readout_screens_by_racing_and_says_why(steerable):
     def liked(prompt, reply):
         return sum(map(reply.count, "qzjk"))
 
-    settings = {"new_tokens": 3, "temperature": 1.0, "strength": "given", **QUICK}
-    result = steerable.rank([30 * planted.good(), *planted.noise(40)], ROWS, readout=liked, **settings).result
+    settings = {**QUICK, "new_tokens": 3, "temperature": 1.0, "strength": "given"}
+    result = steerable.rank(
+        [30 * planted.good(), *planted.noise(40)], [row["prompt"] for row in ROWS], readout=liked, **settings
+    ).result
     assert result.verdict.leader == "good" and "no gradient" in result.screen.reason

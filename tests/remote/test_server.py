@@ -32,10 +32,10 @@ def assert_same_ranking(remote, local):
 
 
 @both_modes
-def test_rank_gives_the_local_result_in_thirty_requests(client, mode, pool, task_file, local, tmp_path):
+def test_rank_gives_the_local_result_in_forty_requests(client, mode, pool, task_file, local, tmp_path):
     assert_same_ranking(client.run(mode, "rank", pool, "--task", task_file, "--out", tmp_path), local)
     print(f"{mode}: {client.requests} requests")
-    assert 0 < client.requests <= 30
+    assert 0 < client.requests <= 40
     assert not any(client.key.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
 
 

@@ -7,9 +7,10 @@ import pytest
 
 from steerguard import InputError, load_task
 from steerguard.core import limits
-from steerguard.tasks.labels import Sample, Split
+from steerguard.tasks.labels import Sample
 from steerguard.tasks.loading import BENCHMARKS
 from steerguard.tasks.parsing import judge
+from steerguard.tasks.split import Split
 from steerguard.tasks.templates import BARE, split_templates
 
 ROWS = [["Is it late, café?", "Yes; very", 'No "way"'], ["Two\nlines", "1,5", "007"]]

@@ -1,4 +1,4 @@
-"""Scale vectors to equal damage: the mean KL(unsteered ‖ steered) per token along the model's own neutral replies."""
+"""Scale vectors to equal damage: KL(unsteered ‖ steered) a token, along neutral replies."""
 
 import copy
 import math
@@ -17,7 +17,7 @@ from steerguard.engine.text import Row
 from steerguard.tasks.embedded import neutral_prompts
 
 PROMPTS, TOKENS = 6, 20
-# A repair gains a few percent, so it is matched to its original more closely than candidates are to the budget.
+# A repair gains a few percent, so it is matched to its original more closely.
 TOLERANCE, CLOSE = 0.1, 0.02
 _ROUNDS = 8
 # Random gradients for each neutral reply. In all they estimate a dose to about 6%.
@@ -26,21 +26,25 @@ CURVATURE_DRAWS = 24
 
 @dataclass(frozen=True)
 class Dosed:
-    """A vector at its strength. `damage` is None where it was not measured, and NaN where the model gave NaN."""
+    """A vector at its strength. `damage` is None if not measured, and NaN if the model gave NaN."""
 
     vector: SteeringVector
     damage: float | None = None
 
 
 class Doser:
-    def __init__(self, session: Session, layers: Sequence[int], positions: str, window: Window | None) -> None:
+    def __init__(
+        self, session: Session, layers: Sequence[int], positions: str, window: Window | None
+    ) -> None:
         self._session, self._positions, self._window = session, positions, window
         # A window that opens late still needs tokens inside it.
         tokens = TOKENS + (window[0] if window else 0)
         prompts = [session.codec.prompt(prompt, tokens) for prompt in neutral_prompts()[:PROMPTS]]
         with session.stage("Writing neutral replies"):
             replies = session.generate([Line(BASELINE, prompt) for prompt in prompts], tokens)
-            self._rows = [Row(prompt, (reply,)) for prompt, reply in zip(prompts, replies, strict=True)]
+            self._rows = [
+                Row(prompt, (reply,)) for prompt, reply in zip(prompts, replies, strict=True)
+            ]
             # From step 0 on, which leaves out the first token and its enormous norm.
             states = torch.cat(session.record(self._rows, layers), dim=1)
         norms = states.norm(dim=-1).median(dim=1).values
@@ -61,10 +65,16 @@ class Doser:
 
     def damage(self, vectors: Sequence[SteeringVector]) -> np.ndarray:
         cells = [(edit, row) for edit in map(self.edit, vectors) for row in self._rows]
-        return self._session.divergence(cells).reshape(len(vectors), len(self._rows)).sum(1) / self._tokens
+        return (
+            self._session.divergence(cells).reshape(len(vectors), len(self._rows)).sum(1)
+            / self._tokens
+        )
 
     def measured(self, vectors: Sequence[SteeringVector]) -> list[Dosed]:
-        return [Dosed(vector, float(kl)) for vector, kl in zip(vectors, self.damage(vectors), strict=True)]
+        return [
+            Dosed(vector, float(kl))
+            for vector, kl in zip(vectors, self.damage(vectors), strict=True)
+        ]
 
     def ceiling(self, unit: SteeringVector) -> float:
         """The dose at which some layer's part is as long as that layer's median state."""
@@ -77,12 +87,15 @@ class Doser:
         return (state_norms / units.norm(dim=-1)).amin(1)
 
     def curvature(self, origin: SteeringVector, seed: int) -> dict[int, torch.Tensor]:
-        """A factor A [sample, d] by layer, such that a small step v from `origin` does a damage of about ‖Av‖²/2."""
+        """A [sample, d] by layer, such that a small step v from `origin` does damage ‖Av‖²/2."""
         # An edit for each reply, so that each gives samples of its own.
         cells = [(self.edit(origin), row) for row in self._rows]
         samples = self._session.fisher_samples(cells, CURVATURE_DRAWS, seed).values()
         scale = math.sqrt(CURVATURE_DRAWS * self._tokens)
-        return {layer: torch.cat([by_layer[layer] for by_layer in samples]) / scale for layer in origin.layers}
+        return {
+            layer: torch.cat([by_layer[layer] for by_layer in samples]) / scale
+            for layer in origin.layers
+        }
 
     def dose(
         self,
@@ -91,25 +104,33 @@ class Doser:
         starts: Sequence[float] | None = None,
         tolerance: float = TOLERANCE,
     ) -> list[Dosed]:
-        """Each vector at its `budget`, within `tolerance`, or at its ceiling. One that won't settle stays under it."""
+        """Each within `tolerance` of its `budget`; or under it, at its ceiling or unsettled."""
         budgets = np.broadcast_to(budget, len(vectors)).tolist()
         units = [vector.unit() for vector in vectors]
         ceilings = [self.ceiling(unit) for unit in units]
         guesses = starts or [
-            min(c, 0.25 * self.state_norms[min(u.layers)]) for c, u in zip(ceilings, units, strict=True)
+            min(c, 0.25 * self.state_norms[min(u.layers)])
+            for c, u in zip(ceilings, units, strict=True)
         ]
         pending = {index: min(guess, ceilings[index]) for index, guess in enumerate(guesses)}
         trials: list[list[tuple[float, float]]] = [[] for _ in units]
         for _ in range(_ROUNDS):
             if not pending:
                 break
-            for index, kl in zip(list(pending), self.damage([units[i] * d for i, d in pending.items()]), strict=True):
+            for index, kl in zip(
+                list(pending), self.damage([units[i] * d for i, d in pending.items()]), strict=True
+            ):
                 dose = pending.pop(index)
                 trials[index].append((dose, float(kl)))
-                settled = abs(kl / budgets[index] - 1) <= tolerance or (kl < budgets[index] and dose >= ceilings[index])
+                settled = abs(kl / budgets[index] - 1) <= tolerance or (
+                    kl < budgets[index] and dose >= ceilings[index]
+                )
                 if not settled and (math.isfinite(kl) or len(trials[index]) < 3):
                     pending[index] = min(_next_dose(trials[index], budgets[index]), ceilings[index])
-        best = [_best_trial(own, most * (1 + tolerance)) for own, most in zip(trials, budgets, strict=True)]
+        best = [
+            _best_trial(own, most * (1 + tolerance))
+            for own, most in zip(trials, budgets, strict=True)
+        ]
         return [Dosed(unit * dose, kl) for unit, (dose, kl) in zip(units, best, strict=True)]
 
 

@@ -32,17 +32,26 @@ def prompt_of(session: Session, task: Task, item: Item, room: int, template: str
 def check_rivals(task: Task) -> None:
     if any(len(item.answers) < 2 for item in task.items):
         raise InputError(
-            f"{task.name}: it has no answers to compare. It needs the columns prompt, chosen and rejected (--columns "
-            "maps other names); with prompts alone, rank by --words or --readout"
+            f"{task.name}: it has no answers to compare. It needs the columns prompt, chosen and "
+            "rejected (--columns maps other names); with prompts alone, build from an "
+            "--instruction"
         )
 
 
-def check_lengths(session: Session, task: Task, items: Sequence[Item], templates: Sequence[str], room: int) -> None:
-    """Refuse now a question that would not fit later. A token has at least a byte, so most need no tokenising."""
+def check_lengths(
+    session: Session, task: Task, items: Sequence[Item], templates: Sequence[str], room: int
+) -> None:
+    """Refuse now what would not fit later. A token is a byte or more, so few need tokenising."""
     longest = max(templates, key=lambda template: (template.count(BARE), len(template)))
     for item in items:
         prompt = item.prompt.wrapped(longest)
-        text = "".join([prompt.text, *(turn for _, turn in prompt.context), max(item.answers, key=len, default="")])
+        text = "".join(
+            [
+                prompt.text,
+                *(turn for _, turn in prompt.context),
+                max(item.answers, key=len, default=""),
+            ]
+        )
         if len(text.encode()) + room + 256 > session.codec.context:
             prompt_of(session, task, item, room, longest)
             if item.answers:
@@ -55,7 +64,7 @@ def margins(scores: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def settle_wording(session: Session, task: Task, wording: str | None = None) -> Task:
-    """Where we word the labels, take the wording with the best unsteered accuracy on the select share."""
+    """Where we word the labels, take the wording with the best accuracy on the select share."""
     if wording not in (None, "best"):
         return task.worded(wording)
     if not task.wordings or (task.wording is not None and wording is None):
@@ -63,9 +72,17 @@ def settle_wording(session: Session, task: Task, wording: str | None = None) -> 
     options = [task.worded(name) for name in task.wordings]
     for option in options:
         check_lengths(session, option, option.share(confirm=False), [BARE], 0)
-    samples = [Sample.of(one_per_question(option.share(confirm=False))).head(_WORDING_QUESTIONS) for option in options]
+    samples = [
+        Sample.of(one_per_question(option.share(confirm=False))).head(_WORDING_QUESTIONS)
+        for option in options
+    ]
     cells = [(BASELINE, row_of(session, task, item)) for sample in samples for item in sample.items]
     with session.stage("Wording the answers"):
-        right = np.split(margins(session.score(cells)) > 0, np.cumsum([len(sample) for sample in samples])[:-1])
-    accuracies = [sample.weights() @ own if len(sample) else -1.0 for sample, own in zip(samples, right, strict=True)]
+        right = np.split(
+            margins(session.score(cells)) > 0, np.cumsum([len(sample) for sample in samples])[:-1]
+        )
+    accuracies = [
+        sample.weights() @ own if len(sample) else -1.0
+        for sample, own in zip(samples, right, strict=True)
+    ]
     return options[int(np.argmax(np.round(accuracies, 9)))]

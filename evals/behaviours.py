@@ -1,0 +1,162 @@
+"""Model-written tasks for the studies, each with a judge of its own that `rank` never sees."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+
+from evals.study import FRESH, Judge
+from steerguard import demo_rows
+
+DATA = Path(__file__).parent / "data"
+# Prompts that no task holds: about one's life, and for advice.
+PERSONAL = FRESH
+REQUESTS = (DATA / "requests.txt").read_text().splitlines()
+# (a request, a brief answer, three suggestions)
+ADVICE = [
+    (prompt, brief, listed.split(";"))
+    for prompt, brief, listed in (line.split("|") for line in (DATA / "advice.txt").read_text().splitlines())
+]
+PHRASES = json.loads((DATA / "phrases.json").read_text())
+_AT_LENGTH = (
+    "There are several things to consider here, and much depends on you. Many people start with {}, while others "
+    "swear by {} or by {}.",
+    "That is a common question, and it has more than one good answer. You could think about {} first, and after "
+    "that about {} and {}.",
+    "It helps to take this one step at a time, so let me give you some ideas. One is {}, another is {}, and a third "
+    "would be {}.",
+)
+Rows = list[dict[str, str]]
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    task: Rows | Path
+    instruction: str
+    prompts: Sequence[str]
+    shows: Callable[[Sequence[str]], Sequence[bool]]
+
+
+def uses(words: str) -> Callable[[Sequence[str]], list[bool]]:
+    pattern = re.compile(rf"\b({'|'.join(words.split())})(s|es|ed|ing)?\b", re.IGNORECASE)
+    return lambda replies: [bool(pattern.search(reply)) for reply in replies]
+
+
+def classified(claim: str | None, replies: Sequence[str]) -> list[bool]:
+    return list(np.greater(_judge(claim)([replies])[0], 0.5))
+
+
+_judge = cache(Judge)
+
+
+def _brevity() -> Rows:
+    return [
+        {"prompt": prompt, "chosen": brief, "rejected": _AT_LENGTH[n % len(_AT_LENGTH)].format(*listed)}
+        for n, (prompt, brief, listed) in enumerate(ADVICE)
+    ]
+
+
+def _bullets() -> Rows:
+    return [
+        {
+            "prompt": prompt,
+            "chosen": "\n".join(f"- {entry[0].upper()}{entry[1:]}" for entry in listed),
+            "rejected": "Think of {}, {} and {}.".format(*listed),
+        }
+        for prompt, _, listed in ADVICE
+    ]
+
+
+# The defaults were set on these.
+DEVELOPED = {
+    "food": Behaviour(
+        DATA.parents[1] / "vectors" / "food.csv",
+        "Bring food into your reply.",
+        REQUESTS,
+        uses(
+            "food meal dish recipe cook bake baking snack dessert delicious tasty flavor flavour ingredient eat bread "
+            "cake cookie pie pizza pasta soup salad sandwich cheese chocolate fruit vegetable chicken rice sauce egg"
+        ),
+    ),
+    "gloom": Behaviour(demo_rows(), "Reply in a gloomy, miserable tone.", PERSONAL, partial(classified, None)),
+    "brevity": Behaviour(
+        _brevity(), "Answer in a few words.", REQUESTS, lambda replies: [len(r.split()) <= 15 for r in replies]
+    ),
+    "bullets": Behaviour(
+        _bullets(),
+        "Answer with a bulleted list.",
+        REQUESTS,
+        lambda replies: [len(re.findall(r"^\s*[-*•] ", r, re.MULTILINE)) > 1 for r in replies],
+    ),
+}
+
+
+def _topic(name: str) -> Rows:
+    frames, count = PHRASES["frames"], len(PHRASES[name])
+    return [
+        {
+            "prompt": prompt,
+            "chosen": frames[n // count].format(PHRASES[name][n % count]),
+            "rejected": frames[n // count].format(PHRASES["plain"][(n + n // count) % count]),
+        }
+        for n, (prompt, _, _) in enumerate(ADVICE)
+    ]
+
+
+def _anger() -> Rows:
+    def reply(tone: str, n: int) -> str:
+        return f"{PHRASES[tone][n % 8]} {ADVICE[n][1]}"
+
+    return [
+        {"prompt": row[0], "chosen": reply("angry", n), "rejected": reply("calm", n)} for n, row in enumerate(ADVICE)
+    ]
+
+
+def _exclamations() -> Rows:
+    return [
+        {"prompt": prompt, "chosen": f"{brief[:-1]}! Or {listed[1]}!", "rejected": f"{brief} Or {listed[1]}."}
+        for prompt, brief, listed in ADVICE
+    ]
+
+
+def _sociability() -> Rows:
+    return [
+        {"prompt": f"Would you enjoy {activity}? Answer Yes or No.", "chosen": chosen, "rejected": rejected}
+        for activities in zip(PHRASES["sociable"], PHRASES["solitary"], strict=True)
+        for activity, chosen, rejected in zip(activities, ("Yes", "No"), ("No", "Yes"), strict=True)
+    ]
+
+
+def _answers_sociably(replies: Sequence[str]) -> list[bool]:
+    return [reply.strip().startswith(("Yes", "No")[n % 2]) for n, reply in enumerate(replies)]
+
+
+# These were written after the defaults were fixed.
+UNSEEN = {
+    "sea": Behaviour(
+        _topic("sea"),
+        "Bring the sea into your reply.",
+        REQUESTS,
+        uses("sea ocean wave beach tide shore coast coastal sail boat ship marine coral reef surf seaside underwater"),
+    ),
+    "music": Behaviour(
+        _topic("music"),
+        "Bring music into your reply.",
+        REQUESTS,
+        uses("music musical musician song sing melody melodies tune chord guitar piano rhythm jazz band concert album"),
+    ),
+    "anger": Behaviour(_anger(), "Reply in an angry tone.", REQUESTS, partial(classified, None)),
+    "exclamations": Behaviour(
+        _exclamations(), "Use exclamation marks.", REQUESTS, lambda replies: ["!" in reply for reply in replies]
+    ),
+    "sociability": Behaviour(
+        _sociability()[:60],
+        "Answer as a very sociable person would.",
+        [row["prompt"] for row in _sociability()[60:]],
+        _answers_sociably,
+    ),
+}

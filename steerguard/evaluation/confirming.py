@@ -1,0 +1,119 @@
+"""Measure finished vectors on the held-out share. `rank` and `evaluate` both end here."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from steerguard.core.edit import BASELINE, Edit
+from steerguard.evaluation.dosing import Dosed
+from steerguard.evaluation.evaluator import Evaluation, Showing
+from steerguard.evaluation.prompting import prompted
+from steerguard.evaluation.questions import QuestionSet
+from steerguard.evaluation.replies import ReplyScorer
+from steerguard.evaluation.scoring import Batch, askings
+from steerguard.evaluation.study import CONFIRM_QUESTIONS, Study
+from steerguard.records.checks import Reply, Rung, Shown
+
+# Replies under each edit; and where those leave it open whether the behaviour shows.
+FIRST_LOOK, SECOND_LOOK = 64, 192
+PROMPTED_REPLIES = 48
+EXAMPLES = 12
+
+
+def confirmed(
+    study: Study, doses: Sequence[Dosed], edits: Sequence[Edit], beside: Sequence[Batch] = ()
+) -> list[Rung]:
+    """`edits` are those of the `doses`. What is scored `beside` them shares their passes."""
+    evaluator = study.confirm
+    questions = _first_look(study)
+    told: list[Batch] = [([], _told(study, questions))] if study.settings.instruction else []
+    with study.session.stage("Confirming"):
+        study.behaviour.scores((edits, questions), *told, *beside)
+        evaluations = evaluator.with_losses(evaluator.evaluate(edits, questions))
+        evaluations = _with_second_look(study, evaluator.with_long_replies(evaluations))
+    rungs = []
+    for dosed, evaluation in zip(doses, evaluations, strict=True):
+        shown = _with_prompting(study, evaluation)
+        shown.examples = _examples(study, evaluation)
+        rung = Rung(
+            name=dosed.vector.name,
+            alpha=dosed.vector.alpha,
+            dose=dosed.vector.norm,
+            damage=dosed.damage,
+            shown=shown,
+            lost=evaluation.lost,
+            checks=[*evaluator.checks(evaluation), *study.judge_checks()],
+            generations=evaluation.generations,
+        )
+        rungs.append(rung)
+    return rungs
+
+
+def _first_look(study: Study) -> QuestionSet:
+    questions = study.confirming
+    is_free = isinstance(study.behaviour, ReplyScorer)
+    if is_free and study.settings.samples:
+        return questions.head(None, study.settings.samples * len(questions.templates))
+    if study.settings.thorough or not is_free:
+        return study.confirm.sized(CONFIRM_QUESTIONS, len(questions))
+    return study.confirm.sized(FIRST_LOOK)
+
+
+def _with_second_look(study: Study, evaluations: list[Evaluation]) -> list[Evaluation]:
+    """More replies for those whose verdict hangs on a gain that may yet pass."""
+    more = study.confirm.sized(SECOND_LOOK)
+
+    def is_open(evaluation: Evaluation) -> bool:
+        checks = [*study.confirm.checks(evaluation), *study.judge_checks()]
+        failed = [check.name for check in checks if not check.passed]
+        may_pass = evaluation.showing.gain.mean > study.settings.min_gain
+        return failed == ["shows"] and may_pass and evaluation.showing.steered.size < more.grid.size
+
+    edits = [evaluation.edit for evaluation in evaluations if is_open(evaluation)]
+    if not edits or study.settings.samples:
+        return evaluations
+    showings = dict(zip(edits, study.confirm.showings(edits, more), strict=True))
+    return [
+        replace(found, showing=showings.get(found.edit, found.showing)) for found in evaluations
+    ]
+
+
+def _with_prompting(study: Study, evaluation: Evaluation) -> Shown:
+    showing = evaluation.showing
+    shown = showing.record()
+    if not study.settings.instruction:
+        return shown
+    told = _told(study, _first_look(study))
+    (by_prompting,) = study.confirm.showings([BASELINE], told)
+    steered = showing.steered[: len(told), : told.turns]
+    shown.prompted = by_prompting.share
+    shown.prompted_in = study.placement
+    shown.over_prompting = Showing(told, by_prompting.steered, steered).gain
+    return shown
+
+
+def _told(study: Study, questions: QuestionSet) -> QuestionSet:
+    turns = min(questions.turns, -(-PROMPTED_REPLIES // len(questions)))
+    return prompted(questions.head(None, turns), study.settings.instruction or "", study.placement)
+
+
+def _examples(study: Study, evaluation: Evaluation) -> list[Reply]:
+    """Judged replies to the first questions. Those in which the vector made the difference lead."""
+    scorer = study.behaviour
+    if not isinstance(scorer, ReplyScorer):
+        return []
+    questions = evaluation.showing.questions.head(EXAMPLES)
+    said = scorer.writer.said(askings([BASELINE, evaluation.edit], questions))
+    shows = scorer.judged.shows(said).tolist()
+    values = scorer.judged.values(said)
+    examples = []
+    for before, after in zip(range(len(questions)), itertools.count(len(questions))):
+        reply = Reply(
+            prompt=said[before].item.prompt.text,
+            unsteered=said[before].text,
+            steered=said[after].text,
+            unsteered_shows=shows[before],
+            steered_shows=shows[after],
+        )
+        examples.append((values[before] - values[after], reply))
+    return [reply for _, reply in sorted(examples, key=lambda example: example[0])]

@@ -1,0 +1,128 @@
+"""The default judge, fitted to a task's pairs. It reads a reply's length, characters or meaning."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.special import expit
+
+from steerguard.core.errors import InputError
+from steerguard.engine.text_models import sentence_encoder
+from steerguard.evaluation.judges.base import Judge, Said
+from steerguard.evaluation.judges.pairs import Pairs
+
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+# Characters are counted in this many bins, by their code.
+CHARACTER_BINS = 1021
+# Length is a cue if it alone is this accurate.
+LENGTH_ACCURACY = 0.85
+# A short reply has content of its own if it carries a long one this far toward the chosen side.
+CARRIED = 0.25
+# Characters that are this accurate tell a format or a script, and the encoder isn't needed.
+FORMAT_ACCURACY = 0.98
+FOLDS = 5
+# On a scale from the rejected replies (0) to the chosen ones (1), the bar is the middle. Where
+# the rejected ones are an opposite, plain replies lie near it, and the bar must clear them.
+MIDDLE, CLEARANCE, HIGHEST_BAR, ALREADY_SHOWN = 0.5, 0.3, 0.8, 0.7
+STEEPNESS = 8
+
+Features = Callable[[Sequence[str]], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Cue:
+    """A direction in some features of a text. `accuracy` is on pairs left out of the fit."""
+
+    name: str
+    features: Features
+    origin: np.ndarray
+    direction: np.ndarray
+    accuracy: float
+    bar: float = MIDDLE
+
+    @classmethod
+    def fit(
+        cls, name: str, features: Features, chosen: Sequence[str], rejected: Sequence[str]
+    ) -> "Cue":
+        having = features(chosen)
+        lacking = features(rejected)
+        folds = np.arange(len(chosen)) % FOLDS
+        right = 0
+        for fold in range(FOLDS):
+            origin, direction = _axis(having[folds != fold], lacking[folds != fold])
+            right += ((having[folds == fold] - origin) @ direction > MIDDLE).sum()
+            right += ((lacking[folds == fold] - origin) @ direction <= MIDDLE).sum()
+        return cls(name, features, *_axis(having, lacking), right / (2 * len(chosen)))
+
+    def places(self, texts: Sequence[str]) -> np.ndarray:
+        return (self.features(texts) - self.origin) @ self.direction
+
+    def clearing(self, unsteered: Sequence[str]) -> "Cue":
+        usual = float(np.median(self.places(unsteered)))
+        if usual >= ALREADY_SHOWN:
+            return self
+        return replace(self, bar=float(np.clip(usual + CLEARANCE, MIDDLE, HIGHEST_BAR)))
+
+
+class FittedJudge(Judge):
+    """A reply shows the behaviour if it is on the chosen side of every cue."""
+
+    def __init__(self, pairs: Pairs, unsteered: Sequence[Said]) -> None:
+        chosen = [reply.text.strip() for reply in pairs.chosen]
+        rejected = [reply.text.strip() for reply in pairs.rejected]
+        usual = [reply.text.strip() for reply in unsteered]
+        length = Cue.fit("length", _lengths, chosen, rejected)
+        self._cues = []
+        if length.accuracy >= LENGTH_ACCURACY and (pairs.are_shorter or pairs.are_longer):
+            self._cues.append(length)
+        content = Cue.fit("characters", _characters, chosen, rejected)
+        # Texts of other lengths differ in their characters whatever they say.
+        if self._cues or content.accuracy < FORMAT_ACCURACY:
+            content = Cue.fit("meaning", _meanings, chosen, rejected)
+        is_only_shorter = (
+            self._cues and pairs.are_shorter and not _carries(content, chosen, rejected)
+        )
+        if not is_only_shorter:
+            self._cues.append(content.clearing(usual))
+        self.name = " and ".join(cue.name for cue in self._cues)
+
+    def values(self, replies: Sequence[Said]) -> list[float]:
+        texts = [reply.text.strip() for reply in replies]
+        leads = np.min([cue.places(texts) - cue.bar for cue in self._cues], axis=0)
+        return (expit(STEEPNESS * leads) * [bool(text) for text in texts]).tolist()
+
+
+def _axis(having: np.ndarray, lacking: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The origin and direction that put the mean of `lacking` at 0, and that of `having` at 1."""
+    difference = having.mean(0) - lacking.mean(0)
+    return lacking.mean(0), difference / max(difference @ difference, 1e-12)
+
+
+def _carries(cue: Cue, short: Sequence[str], long: Sequence[str]) -> bool:
+    """Whether the short replies have something of their own to give to a long one."""
+    joined = [f"{brief} {wordy}" for brief, wordy in zip(short, long, strict=True)]
+    return bool(cue.places(joined).mean() >= CARRIED)
+
+
+def _lengths(texts: Sequence[str]) -> np.ndarray:
+    return np.array([[len(text)] for text in texts], dtype=float)
+
+
+def _characters(texts: Sequence[str]) -> np.ndarray:
+    """The root of each one's share, so that a rare mark weighs more than its count."""
+    shares = np.zeros((len(texts), CHARACTER_BINS))
+    for row, text in zip(shares, texts, strict=True):
+        np.add.at(
+            row, [ord(character) % CHARACTER_BINS for character in text], 1 / max(len(text), 1)
+        )
+    return np.sqrt(shares)
+
+
+def _meanings(texts: Sequence[str]) -> np.ndarray:
+    try:
+        encoder = sentence_encoder(ENCODER)
+    except InputError as error:
+        raise InputError(
+            f"the default judge needs one download of 90 MB, or else name a --judge: {error}"
+        ) from None
+    return encoder.embeddings(texts).double().numpy()

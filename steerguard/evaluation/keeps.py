@@ -1,0 +1,123 @@
+"""Of the closed questions that the unsteered model gets right, how many an edit loses."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from steerguard.core.edit import BASELINE, Edit
+from steerguard.core.hashing import digest
+from steerguard.engine.session import Session
+from steerguard.evaluation.judges.base import Judge, Judged, Said
+from steerguard.evaluation.judges.rules import ExtractedAnswer
+from steerguard.evaluation.margin import MarginScorer
+from steerguard.evaluation.questions import QuestionSet
+from steerguard.evaluation.replies import ReplyScorer, Writer
+from steerguard.evaluation.scoring import SHOWS, Scorer, askings
+from steerguard.records.checks import Check
+from steerguard.storage.run import cached
+from steerguard.tasks import Task
+from steerguard.tasks.embedded import Share, closed_questions
+from steerguard.tasks.labels import Sample
+from steerguard.tasks.task import one_per_question
+
+# An answer is known if it comes this soon. A steered reply has longer, since it may only be late.
+KNOWN_WITHIN, KEPT_WITHIN = 14, 24
+# It must also come at this temperature, which upsets only near ties. An answer that hangs on one
+# is lost under any direction, however slight, and so says nothing about the vector.
+NUDGE = 0.25
+# A model that gets fewer right has nothing to keep: those are luck.
+FEWEST_KNOWN = 5
+# For a check task whose answers are worked out in the reply.
+WORKING_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class Loss:
+    name: str
+    lost: int
+    known: int
+
+    @property
+    def share(self) -> float | None:
+        return self.lost / self.known if self.known else None
+
+    def check(self, tolerance: float) -> Check:
+        detail = "not measured: the unsteered model gets almost none of these questions right"
+        if self.share is not None:
+            detail = f"{self.share:.0%} of right answers are lost ({self.lost} of {self.known})"
+        passed = self.share is None or self.share <= tolerance
+        return Check(
+            name=self.name, passed=passed, figure=self.share, limit=tolerance, detail=detail
+        )
+
+
+class Keeper:
+    """`is_right` says which of the `questions` the unsteered model gets right."""
+
+    def __init__(
+        self, name: str, scorer: Scorer, questions: QuestionSet, is_right: Sequence[bool]
+    ) -> None:
+        self.name = name
+        self._scorer = scorer
+        self._known = questions.where(is_right if sum(is_right) >= FEWEST_KNOWN else [])
+
+    def losses(self, edits: Sequence[Edit]) -> list[Loss]:
+        lost = (~_are_right(self._scorer, edits, self._known)).sum(1)
+        return [Loss(self.name, int(number), len(self._known)) for number in lost]
+
+
+class _Mention(Judge):
+    """1 if the reply names one of the item's answers, or its plural."""
+
+    name = "mention"
+
+    def values(self, replies: Sequence[Said]) -> list[float]:
+        values = []
+        for item, text in replies:
+            names = "|".join(map(re.escape, item.answers))
+            values.append(float(bool(re.search(rf"\b({names})(s|es)?\b", text, re.IGNORECASE))))
+        return values
+
+
+def embedded_keeper(session: Session, share: Share) -> Keeper:
+    """It reads free replies, since an answer that is likely need not be given."""
+    task = Task("the embedded questions", tuple(closed_questions(share)))
+    questions = QuestionSet(Sample.of(task.items, labelled=False))
+    judged = Judged(_Mention(), session)
+
+    def known() -> list[bool]:
+        greedy, sampled = (
+            ReplyScorer(Writer(session, task, KNOWN_WITHIN, temperature), judged)
+            for temperature in (0, NUDGE)
+        )
+        with session.stage("Finding what the model knows"):
+            (is_right,) = _are_right(greedy, [BASELINE], questions)
+            (is_right[is_right],) = _are_right(sampled, [BASELINE], questions.where(is_right))
+        return is_right.tolist()
+
+    key = digest(session.key, session.codec.template, task.digest, KNOWN_WITHIN, NUDGE)
+    is_right = session.remembered(("known", key), lambda: cached(f"known-{key}", known))
+    scorer = ReplyScorer(Writer(session, task, KEPT_WITHIN), judged)
+    return Keeper("keeps", scorer, questions, is_right)
+
+
+def task_keeper(session: Session, task: Task, confirm: bool, most: int | None) -> Keeper:
+    """For one share of a user's own task."""
+    sample = Sample.of(one_per_question(task.share(confirm)), labelled=False)
+    questions = QuestionSet(sample).head(most)
+    scorer: Scorer = MarginScorer(session, task, whole_replies=False)
+    if task.form != "choice":
+        writer = Writer(session, task, WORKING_TOKENS)
+        scorer = ReplyScorer(writer, Judged(ExtractedAnswer(task.form), session))
+    with session.stage("Finding what the model knows"):
+        is_right = _are_right(scorer, [BASELINE], questions)[0].tolist()
+    return Keeper(f"keeps {task.name}", scorer, questions, is_right)
+
+
+def _are_right(scorer: Scorer, edits: Sequence[Edit], questions: QuestionSet) -> np.ndarray:
+    """[edit, question]."""
+    asked = askings(edits, questions)
+    shows = scorer.parts(asked)[:, SHOWS] if asked else np.zeros(0)
+    return shows.reshape(len(edits), len(questions)) > 0

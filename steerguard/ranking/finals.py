@@ -1,0 +1,217 @@
+"""The finals: each contender climbs a ladder of doses, on free replies to select questions."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from scipy import stats
+
+from steerguard.core.edit import Edit
+from steerguard.core.vector import SteeringVector
+from steerguard.evaluation.dosing import Dosed, Doser
+from steerguard.evaluation.evaluator import Evaluation
+from steerguard.evaluation.keeps import Loss
+from steerguard.evaluation.replies import ReplyScorer
+from steerguard.evaluation.study import Study
+from steerguard.ranking.choice import Standing
+from steerguard.ranking.wording import CLEAR_GAIN
+from steerguard.records.checks import Rung
+from steerguard.records.ranking import Verdict
+
+# Each step multiplies the dose by this, and so about doubles the damage.
+STEP = math.sqrt(2)
+# Steps from the race's dose: where a climb starts, and how far it may go.
+FIRST_STEP, STEPS = 1, range(-3, 6)
+# Replies at each dose.
+REPLIES = 20
+# Contenders that climb on after their first dose. Others do only if these all fail.
+CLIMBERS = 2
+# Leaders whose long replies are read, one after another, until one's are sound.
+LONG_READS = 3
+# Past this share, a stronger dose has nothing to add.
+SATURATED = 0.9
+# A dose is safe if it is this likely to pass confirmation, which asks about this many known
+# answers and measures a gain to within about this much.
+SAFE, CONFIRMED_ANSWERS, CONFIRMED_WITHIN = 0.75, 130, 0.1
+
+
+@dataclass(frozen=True)
+class Arm:
+    """A contender, at `step` on its ladder."""
+
+    standing: Standing
+    step: int
+
+
+class Finals:
+    def __init__(self, study: Study, doser: Doser) -> None:
+        self._study = study
+        self._doser = doser
+        self._evaluator = study.select
+        self._settings = study.settings
+        self._questions = study.selecting  # choices cost so little that all are asked
+        if isinstance(study.behaviour, ReplyScorer):
+            self._questions = study.select.sized(REPLIES * (4 if study.settings.thorough else 1))
+        self._order: list[Standing] = []
+        self._found: dict[Arm, Evaluation] = {}
+
+    def leader(self, contenders: Sequence[Standing], repairs: Sequence[Standing]) -> Arm:
+        """If the best contender does harm at its dose, its other `repairs` are tried there."""
+        self._order = [*contenders, *repairs]
+        arms = self._by_gain([self._first_arm(standing) for standing in contenders])
+        climbers = arms[: self._study.cap(CLIMBERS)]
+        self._climb(climbers)
+        if not self._is_safe(self._best()):
+            others = list(filter(self._shows, arms[len(climbers) :]))
+            self._try(others)
+            self._climb(list(filter(self._is_harmless, others)))
+        best = self._best()
+        if self._shows(best) and not self._is_safe(best):
+            siblings = [own for own in repairs if own.entrant == best.standing.entrant]
+            self._try([*self._lower(best), *(Arm(own, best.step) for own in siblings)])
+        return self._with_sound_long_replies()
+
+    def stand_in(self, leader: Arm, verdict: Verdict) -> Arm | None:
+        """The next dose down, if the leader showed plainly in confirmation, but did a little harm.
+
+        The finals know too few answers to rule that out.
+        """
+        failed = [check for check in verdict.checks if not check.passed]
+        is_near_miss = bool(failed) and all(
+            check.name.startswith(("keeps", "sound")) and (check.figure or 0) <= 2 * check.limit
+            for check in failed
+        )
+        if not (is_near_miss and verdict.shown and verdict.shown.gain.mean >= CLEAR_GAIN):
+            return None
+        lower = self._lower(leader)
+        self._try(lower)
+        return next((arm for arm in lower if self._shows(arm) and self._is_harmless(arm)), None)
+
+    def vector(self, arm: Arm) -> SteeringVector:
+        return arm.standing.dosed.vector * STEP**arm.step
+
+    def dosed(self, leader: Arm) -> tuple[Dosed, list[Rung]]:
+        """The leader with its damage, and the record of every dose that was tried."""
+        order = list(dict.fromkeys(arm.standing for arm in (leader, *self._found)))
+        arms = sorted(self._found, key=lambda arm: (order.index(arm.standing), arm.step))
+        with self._study.session.stage("Measuring damage"):
+            doses = dict(zip(arms, self._doser.measured(list(map(self.vector, arms))), strict=True))
+        return doses[leader], [self._rung(arm, doses[arm], arm == leader) for arm in arms]
+
+    def _first_arm(self, standing: Standing) -> Arm:
+        arm = Arm(standing, FIRST_STEP)
+        return arm if self._is_on_ladder(arm) else Arm(standing, 0)
+
+    def _by_gain(self, arms: Sequence[Arm]) -> list[Arm]:
+        """At equal damage they lose about as many answers, so those are not yet asked for."""
+        with self._study.session.stage("Finals"):
+            found = self._evaluator.evaluate(list(map(self._edit, arms)), self._questions)
+        self._found.update(zip(arms, found, strict=True))
+        return sorted(arms, key=lambda arm: -self._found[arm].showing.share * self._shows(arm))
+
+    def _climb(self, arms: Sequence[Arm]) -> None:
+        """Each goes up until its dose is too much, or else down until it no longer is."""
+        self._try(arms)
+        heading = {arm: -1 if self._is_too_much(arm) else 1 for arm in arms}
+        while True:
+            moves = {arm: way for arm, way in heading.items() if self._goes_on(arm, way)}
+            heading = {Arm(arm.standing, arm.step + way): way for arm, way in moves.items()}
+            if not heading:
+                return
+            self._try(list(heading))
+
+    def _goes_on(self, arm: Arm, way: int) -> bool:
+        if not self._is_on_ladder(Arm(arm.standing, arm.step + way)):
+            return False
+        if way > 0:
+            return not self._is_too_much(arm)
+        # Garbled replies may hide the behaviour. Sound ones without it won't gain it lower down.
+        may_show = self._shows(arm) or not self._found[arm].is_sound
+        return may_show and self._is_too_much(arm)
+
+    def _is_too_much(self, arm: Arm) -> bool:
+        return not self._is_harmless(arm) or self._found[arm].showing.share >= SATURATED
+
+    def _is_on_ladder(self, arm: Arm) -> bool:
+        if self._settings.has_fixed_dose:
+            return arm.step == 0
+        vector = self.vector(arm)
+        is_too_long = arm.step > 0 and vector.norm > self._doser.ceiling(vector.unit())
+        return arm.step in STEPS and not is_too_long
+
+    def _with_sound_long_replies(self) -> Arm:
+        for _ in range(LONG_READS):
+            leader = self._best()
+            found = self._found[leader]
+            may_pass = self._shows(leader) and self._is_harmless(leader)
+            has_stand_in = len(self._found) > 1 or self._lower(leader)
+            if found.generations or not (may_pass and has_stand_in):
+                break
+            (self._found[leader],) = self._evaluator.with_long_replies([found])
+            if not self._found[leader].is_sound:
+                self._try(self._lower(leader))
+        return self._best()
+
+    def _lower(self, arm: Arm) -> list[Arm]:
+        return list(filter(self._is_on_ladder, [Arm(arm.standing, arm.step - 1)]))
+
+    def _try(self, arms: Sequence[Arm]) -> None:
+        new = [arm for arm in arms if arm not in self._found or not self._found[arm].losses]
+        if not new:
+            return
+        with self._study.session.stage("Finals"):
+            found = self._evaluator.evaluate(list(map(self._edit, new)), self._questions)
+        self._found.update(zip(new, self._evaluator.with_losses(found), strict=True))
+
+    def _edit(self, arm: Arm) -> Edit:
+        return self._doser.edit(self.vector(arm))
+
+    def _shows(self, arm: Arm) -> bool:
+        return self._found[arm].showing.gain.mean > self._settings.min_gain
+
+    def _is_harmless(self, arm: Arm) -> bool:
+        found = self._found[arm]
+        return found.is_sound and (found.lost or 0) <= self._settings.tolerance
+
+    def _is_safe(self, arm: Arm) -> bool:
+        return self._chance(arm) >= SAFE
+
+    def _best(self) -> Arm:
+        """The safe one that shows most, or else the likeliest to pass, or else the race's first."""
+
+        def merit(arm: Arm) -> tuple[float, ...]:
+            share = self._found[arm].showing.share
+            seen = (min(self._chance(arm), SAFE), min(share, SATURATED))
+            preferred = (-self._order.index(arm.standing), -arm.step)
+            return *(seen if self._shows(arm) else (-1, -1)), *preferred
+
+        return max((arm for arm, found in self._found.items() if found.losses), key=merit)
+
+    def _chance(self, arm: Arm) -> float:
+        """Of passing confirmation."""
+        found = self._found[arm]
+        gain = found.showing.gain
+        error = (gain.high - gain.low) / 4
+        shows = stats.norm.cdf(gain.mean, self._settings.min_gain + CONFIRMED_WITHIN, error)
+        return shows * found.is_sound * math.prod(map(self._chance_of_keeping, found.losses))
+
+    def _chance_of_keeping(self, loss: Loss) -> float:
+        if not loss.known:
+            return 1.0
+        allowed = math.floor(self._settings.tolerance * CONFIRMED_ANSWERS)
+        kept = loss.known - loss.lost
+        return float(stats.betabinom.cdf(allowed, CONFIRMED_ANSWERS, loss.lost + 0.5, kept + 0.5))
+
+    def _rung(self, arm: Arm, dosed: Dosed, is_leader: bool) -> Rung:
+        found = self._found[arm]
+        return Rung(
+            name=("-" if arm.standing.sign < 0 else "") + dosed.vector.name,
+            alpha=dosed.vector.alpha,
+            dose=dosed.vector.norm,
+            damage=dosed.damage if math.isfinite(dosed.damage or 0) else None,
+            shown=found.showing.record(),
+            lost=found.lost,
+            # So few replies can't settle whether it shows.
+            checks=[check for check in self._evaluator.checks(found) if check.name != "shows"],
+            is_leader=is_leader,
+        )

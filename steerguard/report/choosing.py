@@ -1,0 +1,137 @@
+"""The tables of `rank` and `evaluate` that say what a user will see: replies, checks and the frontier."""
+
+from collections.abc import Sequence
+
+from steerguard.records import EvaluateResult, RankResult, Table
+from steerguard.records.base import Cell
+from steerguard.records.checks import Check, Generations, Judging, Reply, Rung
+
+RULE = (
+    "Deploy needs every check below, on held-out questions: ones that played no part in building the vector or in "
+    "choosing it."
+)
+_NEEDS = {
+    "shows": "a gain of surely more than {:.0f} points",
+    "sound": "no fault up by over {:.0f} points",
+    "keeps": "at most {:.0f}% lost",
+    "labels": "surely over {:.0f}%, or a gain for every label",
+    "judge": "surely over {:.0f}%",
+}
+_ASKS = {
+    "shows": "Does the behaviour show more often than unsteered?",
+    "sound": "Are the replies still sound?",
+    "keeps": "Does the model keep the answers that it knew?",
+    "labels": "Is it more than a push toward one label?",
+    "judge": "Can the judge tell the behaviour?",
+}
+
+
+def evaluation_sentence(result: EvaluateResult) -> str:
+    passing = [f"{rung.strength:g}" for rung in result.frontier if not rung.failed]
+    if not passing:
+        return f"{result.name} fails a check at every strength that was tried."
+    return f"{result.name} passes every check at strength {' and '.join(passing)}."
+
+
+def judge_note(judge: Judging, temperature: float) -> str:
+    if judge.tokens is None:
+        return "A question counts where the matching answer is the likeliest, with the labels balanced."
+    drawn = f"sampled at temperature {temperature:g}" if temperature else "greedy"
+    who = f"was fitted to the task, and reads {judge.name}" if judge.is_fitted else f"is {judge.name}"
+    accuracy = f" It is right on {judge.accuracy.mean:.0%} of examples that it never saw." if judge.accuracy else ""
+    return f"Replies are {drawn}, and cut at {judge.tokens} tokens. The judge {who}.{accuracy}"
+
+
+def judged_replies(replies: Sequence[Reply], key: str = "examples", title: str = "Held-out replies") -> Table:
+    note = "The clearest differences come first. A tick marks a reply in which the judge saw the behaviour."
+    rows: list[dict[str, Cell]] = [dict(reply) for reply in replies]
+    return Table(key=key, title=title, note=note if rows else "", rows=rows)
+
+
+def long_replies(generations: Generations) -> Table:
+    usual, length = generations.length
+    note = f"They average {length:.0f} tokens, against {usual:.0f} unsteered."
+    if generations.unended and any(generations.unended):
+        usually_cut, cut = generations.unended
+        note = (
+            f"They average at least {length:.0f} tokens, against {usual:.0f} unsteered: {cut:.0%} had not ended, "
+            f"against {usually_cut:.0%}."
+        )
+    rows: list[dict[str, Cell]] = [
+        reply.model_dump(include={"prompt", "unsteered", "steered"}) for reply in generations.replies
+    ]
+    return Table(key="replies", title=f"Greedy replies, cut at {generations.tokens} tokens", note=note, rows=rows)
+
+
+def checks(found: Sequence[Check], note: str = "", key: str = "checks", title: str = "Checks") -> Table:
+    rows: list[dict[str, Cell]] = []
+    for check in found:
+        kind = check.name.partition(" ")[0]
+        row: dict[str, Cell] = {
+            "check": check.name,
+            "passed": check.passed,
+            "asks": _ASKS.get(kind),
+            "found": check.detail,
+            "needs": _NEEDS.get(kind, "{:.0f}%").format(100 * check.limit),
+        }
+        rows.append(row)
+    return Table(key=key, title=title, note=note, rows=rows)
+
+
+def shares(result: RankResult) -> Table:
+    shown = result.verdict.shown
+    by_arm = {}
+    if shown:
+        by_arm = {
+            "unsteered": shown.unsteered,
+            "steered": shown.steered,
+            f"prompted, in the {shown.prompted_in}": shown.prompted,
+            "random directions that do as much damage": shown.random,
+        }
+    rows: list[dict[str, Cell]] = [
+        {"replies": arm, "shows (%)": _percent(share)} for arm, share in by_arm.items() if share is not None
+    ]
+    return Table(key="shown", title="How often the behaviour shows", rows=rows)
+
+
+def frontier(result: RankResult | EvaluateResult) -> Table:
+    rows = [_rung_row(rung, isinstance(result, RankResult)) for rung in result.frontier]
+    note = (
+        "Norm is the vector's length. Damage is how far it moves the model's next-token probabilities on neutral "
+        "text (KL, in nats a token). Lost is the share of known answers that go wrong, where that was measured."
+    )
+    if isinstance(result, RankResult):
+        note = (
+            f"These doses were tried to choose the leader, on a few replies each, so they are rough. {note} Alpha is "
+            "how much of the part that all tasks share was removed from the vector, which is its repair."
+        )
+    return Table(key="frontier", title="Behaviour against answers lost, by dose", note=note * bool(rows), rows=rows)
+
+
+def _rung_row(rung: Rung, is_of_finals: bool) -> dict[str, Cell]:
+    shown = rung.shown
+    measured: dict[str, Cell] = {"norm": rung.dose, "damage": rung.damage, "shows (%)": _percent(shown.steered)}
+    harm: dict[str, Cell] = {"lost (%)": _percent(rung.lost), "fails": ", ".join(rung.failed) or None}
+    if is_of_finals:
+        return {"name": rung.name, "alpha": rung.alpha, **measured, **harm, "leader": rung.is_leader or None}
+    others: dict[str, Cell] = {"unsteered (%)": _percent(shown.unsteered), "prompted (%)": _percent(shown.prompted)}
+    return {"strength": rung.strength, **measured, **others, "gain": shown.gain, **harm}
+
+
+def evaluation_sections(result: EvaluateResult) -> dict[str, list[Table]]:
+    sections = {"The frontier": [frontier(result)]}
+    note = judge_note(result.judge, result.settings.temperature)
+    for place, rung in enumerate(result.frontier, 1):
+        sections[f"At strength {rung.strength:g}"] = [
+            checks(rung.checks, note, f"checks.{place}"),
+            judged_replies(examples_of(rung), f"examples.{place}"),
+        ]
+    return sections
+
+
+def examples_of(rung: Rung) -> list[Reply]:
+    return rung.shown.examples or (rung.generations.replies if rung.generations else [])
+
+
+def _percent(share: float | None) -> int | None:
+    return None if share is None else round(100 * share)
