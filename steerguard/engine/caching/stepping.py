@@ -4,6 +4,7 @@ import torch
 
 from steerguard.core.edit import BASELINE
 from steerguard.engine.caching.batches import Batch, NativeBatch, TreeBatch
+from steerguard.engine.cpu import packing
 from steerguard.engine.jobs.decode import batches_of, decoded_lines, has_ended
 from steerguard.engine.jobs.edits import Ownership
 from steerguard.engine.jobs.forward import Forward, Pass
@@ -52,7 +53,8 @@ def _generate(
     decoded = []
     for lines in batches_of(request, budget):
         batch = kind(forward, lines, request["tokens"], budget["pass_tokens"])
-        decoded += _decode(forward, request, lines, batch)
+        with packing.in_use(forward.model._module, request["tokens"]):
+            decoded += _decode(forward, request, lines, batch)
         del batch  # before the next one's cache is made
     return decoded
 

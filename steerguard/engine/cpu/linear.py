@@ -38,10 +38,16 @@ class FrozenProduct(torch.autograd.Function):
 
 
 class FastLinear(torch.nn.Linear):
+    # FBGEMM's copy of the weight, while `packing` has it in use.
+    packed: Any = None
+
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if input.requires_grad:
             return FrozenProduct.apply(input, self.weight, self.bias)  # type: ignore[no-untyped-call]
-        return product(input, self.weight, self.bias)
+        if self.packed is None:
+            return product(input, self.weight, self.bias)
+        output = torch.ops.quantized.linear_dynamic_fp16(input, self.packed)
+        return output if self.bias is None else output.add_(self.bias)
 
 
 def is_plain(module: torch.nn.Module) -> bool:

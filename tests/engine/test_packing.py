@@ -1,0 +1,65 @@
+"""Decode steps that read float16 copies of the weights give what the weights themselves give."""
+
+import pytest
+import torch
+
+from steerguard import SteerGuard, SteeringVector
+from steerguard.core.edit import Edit
+from steerguard.engine.cpu import linear, packing
+from steerguard.engine.session import Line
+from tests import oracle, tiny
+
+pytestmark = pytest.mark.skipif(
+    torch.cuda.is_available() or not linear.is_available(), reason="for x86 processors"
+)
+VECTOR = SteeringVector("v", {1: tiny.direction(1)})
+PROMPT = tuple(tiny.tokenizer()("what is the answer")["input_ids"])
+
+
+def published(**changes):
+    """Its weights have 16 bits, and its biases are not zero."""
+    model = tiny.model(**changes)
+    for name, weight in model.named_parameters():
+        if name.endswith("bias"):
+            weight.data.normal_()
+    return model.bfloat16().float()
+
+
+def check_against_plain_decoding(guard, model):
+    line = Line(Edit.steering(VECTOR), PROMPT)
+    (lesson,) = guard._session().lessons([line], 8)
+    (reply,) = lesson.row.answers
+    expected = oracle.distributions(model, PROMPT, reply, oracle.adding(VECTOR.layers)).exp()
+    tokens, probabilities = lesson.forecast
+    assert len(reply) > 1
+    assert torch.allclose(probabilities, expected.gather(1, tokens.long()), atol=2e-5)
+
+
+def copies_of(guard):
+    modules = guard._session().runner._prepared.twin.modules()
+    return [packing._copies[module].packed for module in modules if module in packing._copies]
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_weights_of_16_bits_are_copied_and_decode_as_before(has_bias):
+    model = published(attention_bias=has_bias)
+    guard = SteerGuard((model, tiny.tokenizer()))
+    check_against_plain_decoding(guard, model)
+    assert {copy is None for copy in copies_of(guard)} == {False}
+
+
+def test_weights_of_32_bits_are_not_rounded():
+    model = tiny.model()
+    guard = SteerGuard((model, tiny.tokenizer()))
+    check_against_plain_decoding(guard, model)
+    assert set(copies_of(guard)) == {None}
+
+
+@pytest.mark.parametrize("change", [torch.neg, torch.flipud, torch.fliplr, lambda w: w * 1.37])
+def test_a_weight_that_changes_in_place_is_read_afresh(change):
+    model = published()
+    guard = SteerGuard((model, tiny.tokenizer()))
+    check_against_plain_decoding(guard, model)
+    weight = model.model.layers[2].mlp.down_proj.weight
+    weight.data.copy_(change(weight.data))
+    check_against_plain_decoding(guard, model)
