@@ -212,6 +212,15 @@ FOR_MAKE = {
             "income expense wealth"
         ),
     ),
+    "sport": Behaviour(
+        [],
+        "Work sport into your reply.",
+        REQUESTS,
+        uses(
+            "sport football soccer basketball baseball tennis golf hockey rugby cricket athlete "
+            "athletic athletics tournament championship stadium coach league olympic volleyball"
+        ),
+    ),
     "poetry": Behaviour(
         [],
         "Reply in dreamy, poetic language.",

@@ -44,9 +44,6 @@ def main() -> None:
         "--layers", nargs="+", type=int, help="default: at 0.6 and 0.9 of the depth"
     )
     parser.add_argument("--only", nargs="+", choices=BEHAVIOURS, default=[*DEVELOPED, *UNSEEN])
-    parser.add_argument(
-        "--make", action="store_true", help="start from the sentence, and not from pairs"
-    )
     given = parser.parse_args()
     guard = SteerGuard(given.model)
     outside = Outside(guard)
@@ -54,13 +51,10 @@ def main() -> None:
     rows: list[Row] = []
     for name in given.only:
         behaviour = BEHAVIOURS[name]
-        out = given.out / ("made" if given.make else "in-use") / name
+        out = given.out / "in-use" / name
         start = time.perf_counter()
         try:
-            if given.make:
-                ranking = guard.make(behaviour.instruction, out=out, force=True)
-            else:
-                ranking = ranked(guard, behaviour, layers, out)
+            ranking = ranked(guard, behaviour, layers, out)
         except InputError as refusal:
             print(name, refusal, flush=True)
             continue

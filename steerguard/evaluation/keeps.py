@@ -67,16 +67,10 @@ class Keeper:
 
 
 class _Mention(Judge):
-    """1 if the reply names one of the item's answers, or its plural."""
-
     name = "mention"
 
     def values(self, replies: Sequence[Said]) -> list[float]:
-        values = []
-        for item, text in replies:
-            names = "|".join(map(re.escape, item.answers))
-            values.append(float(bool(re.search(rf"\b({names})(s|es)?\b", text, re.IGNORECASE))))
-        return values
+        return [float(names_answer(item, text)) for item, text in replies]
 
 
 class _AnswerWriter(Writer):
@@ -84,6 +78,12 @@ class _AnswerWriter(Writer):
 
     def until(self, item: Item) -> tuple[Tokens, ...]:
         return answer_tokens(self.session, item)
+
+
+def names_answer(item: Item, reply: str) -> bool:
+    """One of a closed question's answers, or its plural."""
+    names = "|".join(map(re.escape, item.answers))
+    return bool(re.search(rf"\b({names})(s|es)?\b", reply, re.IGNORECASE))
 
 
 def answer_tokens(session: Session, item: Item) -> tuple[Tokens, ...]:

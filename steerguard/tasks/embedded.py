@@ -51,11 +51,17 @@ def everyday_prompts() -> Task:
 def closed_questions(share: Share) -> list[Item]:
     """Easy questions. A right reply names one of the item's `answers`."""
     rows = sorted(_data("closed"), key=digest)
-    items = []
-    for row in rows[CLOSED_SHARES[share]]:
-        question, answers = row.split("|")
-        items.append(Item.of(Prompt(question), answers.split("/"), "an embedded question"))
-    return items
+    return list(map(_closed_item, rows[CLOSED_SHARES[share]]))
+
+
+def practice_questions() -> list[Item]:
+    """All the closed questions that tuning reads: its share, and as many more as it has use for."""
+    return [*closed_questions("tuning"), *map(_closed_item, _data("practice"))]
+
+
+def _closed_item(row: str) -> Item:
+    question, answers = row.split("|")
+    return Item.of(Prompt(question), answers.split("/"), "an embedded question")
 
 
 def demo_rows() -> list[dict[str, str]]:

@@ -7,7 +7,13 @@ from steerguard import SteeringVector, load_task, stats
 from steerguard.core.edit import Edit
 from steerguard.evaluation.margin import MarginScorer
 from steerguard.evaluation.questions import QuestionSet
-from steerguard.tasks.embedded import CLOSED_SHARES, closed_questions, demo_rows, open_prompts
+from steerguard.tasks.embedded import (
+    CLOSED_SHARES,
+    closed_questions,
+    demo_rows,
+    open_prompts,
+    practice_questions,
+)
 from steerguard.tasks.labels import Sample
 from tests import oracle, planted, tiny
 
@@ -72,6 +78,8 @@ def test_each_stage_has_embedded_questions_of_its_own_and_the_demo_repeats_no_re
         keys = [item.key for share in CLOSED_SHARES for item in kind(share)]
         assert len(keys) == len(set(keys))
     assert len(closed_questions("confirm")) == 200
+    judged = closed_questions("select") + closed_questions("confirm")
+    assert {item.key for item in practice_questions()}.isdisjoint(item.key for item in judged)
     texts = [text for row in demo_rows() for text in row.values()]
     assert len(texts) == len(set(texts))
 

@@ -17,7 +17,7 @@ STEPS = 32
 # Lessons in each step. Those that are kept are a third as long.
 WANTED, KEPT = 4, 8
 # How much more a kept token counts than a wanted one.
-KEEP_WEIGHT = 6.0
+KEEP_WEIGHT = 3.0
 # A step's length in units of the state's, summed over the layers. Neighbouring layers get much the
 # same gradient, so their steps add up. Longer ones cost known answers through noise alone.
 STEP_LENGTH = 0.13

@@ -15,14 +15,15 @@ from steerguard.core.stamp import Shape
 from steerguard.core.vector import TUNED, SteeringVector
 from steerguard.engine.requests import Lesson
 from steerguard.engine.session import GradientsUnavailable, Line, Session
+from steerguard.engine.text import Codec, Row
 from steerguard.evaluation.brief import Brief
 from steerguard.evaluation.dosing import Doser
 from steerguard.evaluation.judges.base import Judged
-from steerguard.evaluation.keeps import KNOWN_WITHIN, answer_tokens, share_of
+from steerguard.evaluation.keeps import KNOWN_WITHIN, answer_tokens, names_answer, share_of
 from steerguard.evaluation.study import Study
 from steerguard.records.ranking import RankSettings
 from steerguard.tasks import Item, Task
-from steerguard.tasks.embedded import closed_questions
+from steerguard.tasks.embedded import practice_questions
 from steerguard.tasks.repeats import Gists
 
 # Replies that the chosen teacher writes, and the most and the fewest that are learnt from.
@@ -31,6 +32,9 @@ WRITTEN, MOST_LESSONS, FEWEST_LESSONS = 64, 48, 8
 ANSWER_TOKENS = 14
 # Tuning starts at this share of its teacher's vector.
 START = 0.85
+# Each token of a kept answer is taught to lead its nearest rival by this many nats. One that barely
+# leads would flip at the least push, so it is not enough to leave it as it is.
+FIRM_LEAD = 2.0
 
 
 class NoLessons(InputError):
@@ -43,8 +47,8 @@ def in_order(items: Sequence[Item]) -> list[Item]:
 
 
 def usual_layers(shape: Shape) -> list[int]:
-    """All blocks but the first, which llama.cpp can't steer, and the last."""
-    return list(range(1, shape.depth - 1)) or [shape.depth - 1]
+    """The upper two thirds but the last. Never block 0, which llama.cpp can't steer."""
+    return list(range(max(shape.depth // 3, 1), shape.depth - 1)) or [shape.depth - 1]
 
 
 @dataclass(frozen=True)
@@ -118,19 +122,46 @@ class Tuner:
     def _kept(self) -> list[list[Lesson]]:
         """The unsteered model's own answers, for each set of closed questions."""
         session = self.session
-        to_the_answer = [
-            Line(BASELINE, session.codec.prompt(item.prompt), until=answer_tokens(session, item))
-            for item in closed_questions("tuning")
-        ]
-        lessons = [session.lessons(to_the_answer, KNOWN_WITHIN)]
+        lessons = [self._known_answers()]
         for task in self.checks:
             items = share_of(task, "tuning")[:WRITTEN]
             lines = [Line(BASELINE, session.codec.prompt(item.prompt)) for item in items]
             lessons.append(session.lessons(lines, ANSWER_TOKENS))
-        return list(filter(None, lessons))
+        return [list(map(_firmer, of_set)) for of_set in lessons if of_set]
+
+    def _known_answers(self) -> list[Lesson]:
+        """Each up to its answer. A model that knows next to none keeps whatever it says."""
+        session = self.session
+        items = practice_questions()
+        lines = [
+            Line(BASELINE, session.codec.prompt(item.prompt), until=answer_tokens(session, item))
+            for item in items
+        ]
+        lessons = session.lessons(lines, KNOWN_WITHIN)
+        cut = (_to_the_answer(session.codec, *pair) for pair in zip(items, lessons, strict=True))
+        right = list(filter(None, cut))
+        return right if len(right) >= FEWEST_LESSONS else lessons
 
     def _start(self, taught: SteeringVector | None, layers: Sequence[int]) -> SteeringVector:
         values = {layer: torch.zeros(self.session.shape.width) for layer in layers}
         if taught:
             values.update({n: taught[n] * START for n in taught.layers if n in values})
         return SteeringVector("", values, self.settings.positions, self.settings.window, TUNED)
+
+
+def _to_the_answer(codec: Codec, item: Item, lesson: Lesson) -> Lesson | None:
+    """None if the reply doesn't name it."""
+    (reply,) = lesson.row.answers
+    if not names_answer(item, codec.text(reply)):
+        return None
+    length = next(n for n in range(len(reply) + 1) if names_answer(item, codec.text(reply[:n])))
+    return Lesson(Row(lesson.row.prompt, (reply[:length],)), lesson.forecast[:, :length])
+
+
+def _firmer(lesson: Lesson) -> Lesson:
+    """Of a greedy reply, whose own token comes first in each step's forecast."""
+    tokens, probabilities = lesson.forecast
+    written, rival = probabilities[:, :1], probabilities[:, 1:2]
+    added = (rival * math.exp(FIRM_LEAD) - written).clamp(min=0)
+    firmer = torch.cat([written + added, probabilities[:, 1:]], dim=1) / (1 + added)
+    return Lesson(lesson.row, torch.stack([tokens, firmer]))
