@@ -75,8 +75,8 @@ def teachers_of_instruction(tuner: Tuner, layers: Sequence[int]) -> list[Teacher
 
 
 def _teachers_of_pairs(tuner: Tuner, task: Task, layers: Sequence[int]) -> list[Teacher]:
-    """At two thirds of the way up, where a vector carries a theme, and near the top, for words."""
-    at = {layers[len(layers) * 2 // 3], layers[len(layers) * 14 // 15]}
+    """Amid the `layers`, where a vector carries a theme, and near the top, for words."""
+    at = {layers[len(layers) // 2], layers[len(layers) * 14 // 15]}
     settings = BuildSettings(
         layers=tuple(sorted(at)),
         methods=contrast_methods(task),
