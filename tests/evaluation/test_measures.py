@@ -5,6 +5,8 @@ import pytest
 
 from steerguard import SteeringVector, load_task, stats
 from steerguard.core.edit import Edit
+from steerguard.evaluation.checks import keeps
+from steerguard.evaluation.keeps import Loss
 from steerguard.evaluation.margin import MarginScorer
 from steerguard.evaluation.questions import QuestionSet
 from steerguard.tasks.embedded import (
@@ -89,3 +91,9 @@ def test_dose_heeds_a_vectors_own_window(steerable):
         [planted.good(), SteeringVector("v", planted.good().layers, window=(0, 2))], 0.005
     )
     assert windowed.window == (0, 2) and windowed.norm > 1.5 * whole.norm
+
+
+@pytest.mark.parametrize(("lost", "share"), [(12, "9%"), (13, "10.1%"), (14, "11%")])
+def test_a_loss_just_past_the_tolerance_does_not_read_as_the_tolerance(lost, share):
+    check = keeps._check(Loss("keeps", lost, 129, 1.0), 0.1)
+    assert check.detail.startswith(f"{share} of") and check.passed == (lost == 12)

@@ -12,7 +12,10 @@ def checks(evaluation: Evaluation, evaluator: Evaluator) -> list[Check]:
 def _check(loss: Loss, tolerance: float) -> Check:
     detail = "not measured: the unsteered model gets almost none of these questions right"
     if loss.share is not None:
-        detail = f"{loss.share:.0%} of right answers are lost ({loss.lost} of {loss.known})"
+        # Else a near miss would read as the very share that is allowed.
+        is_near_miss = loss.share > tolerance and f"{loss.share:.0%}" == f"{tolerance:.0%}"
+        share = f"{loss.share:.1%}" if is_near_miss else f"{loss.share:.0%}"
+        detail = f"{share} of right answers are lost ({loss.lost} of {loss.known})"
     return Check(
         name=loss.name,
         asks="Does the model keep the answers that it knew?",
