@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import median
 
 import numpy as np
 
@@ -25,9 +24,6 @@ LEAST_RELEVANCE = 4.0
 PARROTED_WORDS = 3
 # Replies from each teacher, before one is chosen.
 TRIAL = 16
-# Each nat a token by which a teacher's replies surprise the plain model counts as much against it
-# as this share of good replies. A judge of the behaviour alone would prefer fevered nonsense.
-STRANGENESS_COST = 0.15
 # Added to the seed, so that the finals don't meet the noise that was learnt from.
 OWN_NOISE = 1000
 
@@ -39,8 +35,6 @@ class Attempt:
     said: Said
     lesson: Lesson
     is_sound: bool
-    # The plain model's, in nats a token.
-    surprise: float
 
 
 class Audition:
@@ -68,14 +62,9 @@ class Audition:
         self, teachers: Sequence[Teacher], items: Sequence[Item], judged: Judged | None
     ) -> list[tuple[Teacher, float]]:
         """Each with its share of good replies, from the best down."""
-        trials = dict(zip(teachers, self.attempts(teachers, items[:TRIAL]), strict=True))
-        shares = {teacher: float(are_good(trials[teacher], judged).mean()) for teacher in trials}
-
-        def merit(teacher: Teacher) -> float:
-            surprise = median(attempt.surprise for attempt in trials[teacher])
-            return shares[teacher] - STRANGENESS_COST * surprise
-
-        return [(teacher, shares[teacher]) for teacher in sorted(trials, key=merit, reverse=True)]
+        trials = self.attempts(teachers, items[:TRIAL])
+        shares = [float(are_good(attempts, judged).mean()) for attempts in trials]
+        return sorted(zip(teachers, shares, strict=True), key=lambda entry: -entry[1])
 
     def _lessons(
         self,
@@ -112,29 +101,28 @@ class Audition:
         codec = self._session.codec
         replies = [lesson.row.answers[0] for lesson in lessons]
         is_faulty = np.any(list(soundness.plain_faults(codec, replies).values()), axis=0)
-        openings = [reply[: soundness.OPENING_TOKENS] for reply in replies]
-        surprise, relevance = soundness.as_the_model_sees(self._session, prompts, openings)
-        is_relevant = _are_relevant(relevance)
+        is_relevant = self._are_relevant(prompts, replies)
         attempts = []
         for index, (item, reply) in enumerate(zip(items, replies, strict=True)):
             text = codec.text(reply)
             is_parroted = not self._parroted.isdisjoint(_phrases(text)) or _echoes(text, item)
             lesson = Lesson(Row(prompts[index], (reply,)), lessons[index].forecast)
             is_sound = is_relevant[index] and not (is_faulty[index] or is_parroted)
-            attempts.append(Attempt(Said(item, text), lesson, bool(is_sound), surprise[index]))
+            attempts.append(Attempt(Said(item, text), lesson, bool(is_sound)))
         return attempts
+
+    def _are_relevant(self, prompts: Sequence[Tokens], replies: Sequence[Tokens]) -> np.ndarray:
+        """Where no reply is, as when all prompts ask the same, relevance can't be told."""
+        openings = [reply[: soundness.OPENING_TOKENS] for reply in replies]
+        _, relevance = soundness.as_the_model_sees(self._session, prompts, openings)
+        is_told = np.abs(relevance).max() >= LEAST_RELEVANCE
+        return relevance >= LEAST_RELEVANCE if is_told else np.ones(len(replies), bool)
 
 
 def are_good(attempts: Sequence[Attempt], judged: Judged | None) -> np.ndarray:
     """Sound, and with the behaviour if there is a judge of that."""
     is_sound = np.array([attempt.is_sound for attempt in attempts])
     return is_sound & judged.shows([attempt.said for attempt in attempts]) if judged else is_sound
-
-
-def _are_relevant(relevance: np.ndarray) -> np.ndarray:
-    """Where no reply is, as when all prompts ask the same, relevance can't be told."""
-    is_told = np.abs(relevance).max() >= LEAST_RELEVANCE
-    return relevance >= LEAST_RELEVANCE if is_told else np.ones(len(relevance), bool)
 
 
 def _echoes(reply: str, item: Item) -> bool:

@@ -45,9 +45,8 @@ def written_pairs(tuner: Tuner, prompts: Task, judge: Judge | None) -> Task:
         judged = Judged(judge, session, plain)
         ranked = audition.ranked(teachers, first, judged)
     usual = judged.shows(plain[:TRIAL]).mean()
-    most = max(share for _, share in ranked)
-    if most < usual + LEAST_GAIN:
-        found = f"show it in {most:.0%}, against {usual:.0%} without"
+    if ranked[0][1] < usual + LEAST_GAIN:
+        found = f"show it in {ranked[0][1]:.0%}, against {usual:.0%} without"
         raise _cannot_follow(session.shape.name, found)
     with session.stage("Writing examples"):
         best = [teacher for teacher, _ in ranked[:2]]
