@@ -149,6 +149,14 @@ def test_rank_tunes_a_finalist_that_shows_but_does_harm_and_says_what_that_gaine
     assert gains["shows (%)"].idxmax() == "costly-tuned"
 
 
+def test_where_tuning_rescues_a_very_costly_vector_the_facts_are_really_kept(talker):
+    pool = [direction("costly", {SEA: 1, FORGET: 3})]
+    ranking = talker.rank(pool, ROWS, judge=HAS_SEA, **QUICK)
+    assert ranking.verdict.winner == "costly-tuned"
+    shows, kept = seen(talker, ranking.winner)
+    assert kept >= 0.9 and shows > 0.15
+
+
 def test_tuning_on_labels_dealt_by_lot_gets_no_deploy(talker):
     lots = random.Random(0)
     rows = [

@@ -178,7 +178,7 @@ def test_the_controls_do_the_leaders_damage(talker, run):
 
 def test_a_vector_that_shows_only_by_losing_facts_gets_none_unless_that_is_tolerated(talker):
     pool = [direction("costly", {SEA: 1, FORGET: 3})]
-    verdict = talker.rank(pool, ROWS, judge=HAS_SEA, **QUICK).verdict
+    verdict = talker.rank(pool, ROWS, judge=HAS_SEA, tune=False, **QUICK).verdict
     assert verdict.status == "none"
     assert "showed the behaviour did harm" in verdict.advice[0]
     assert verdict.needs_candidates
