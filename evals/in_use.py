@@ -4,14 +4,14 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from evals.behaviours import DEVELOPED, FOR_MAKE, UNSEEN, Behaviour
+from evals.behaviours import DEVELOPED, UNSEEN, Behaviour
 from evals.common import Row, machine, markdown
 from evals.outside import Outside
 from evals.study import options
 from steerguard import InputError, SteerGuard
 from steerguard.service.results import Ranking
 
-BEHAVIOURS = {**DEVELOPED, **UNSEEN, **FOR_MAKE}
+BEHAVIOURS = {**DEVELOPED, **UNSEEN}
 
 
 def ranked(guard: SteerGuard, behaviour: Behaviour, layers: Sequence[int], out: Path) -> Ranking:
@@ -43,7 +43,7 @@ def main() -> None:
     parser.add_argument(
         "--layers", nargs="+", type=int, help="default: at 0.6 and 0.9 of the depth"
     )
-    parser.add_argument("--only", nargs="+", choices=BEHAVIOURS, default=[*DEVELOPED, *UNSEEN])
+    parser.add_argument("--only", nargs="+", choices=BEHAVIOURS, default=list(BEHAVIOURS))
     given = parser.parse_args()
     guard = SteerGuard(given.model)
     outside = Outside(guard)

@@ -1,7 +1,7 @@
 """`make` from a sentence alone, beside its rivals, measured outside.
 
 The rivals get the pairs that `make` wrote, and the layers that it chose. The best CAA vector is
-picked on the outside figures themselves, which favours it.
+picked on the outside figures themselves.
 """
 
 import time
@@ -9,9 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from evals.behaviours import Behaviour
+from evals.behaviours import DEVELOPED, FOR_MAKE, UNSEEN, Behaviour
 from evals.common import BASELINE, Row, machine, markdown, run_python
-from evals.in_use import BEHAVIOURS
 from evals.outside import Outside
 from evals.study import options
 from steerguard import InputError, SteerGuard, SteeringVector, stats
@@ -19,6 +18,7 @@ from steerguard.records.stored import load_ranking
 from steerguard.service.making import EXAMPLES
 from steerguard.service.results import Ranking
 
+BEHAVIOURS = {**DEVELOPED, **UNSEEN, **FOR_MAKE}
 TRIED = ("sea", "gloom", "money", "animals", "music", "sport", "poetry", "questions")
 DAMAGES = (0.025, 0.05, 0.1, 0.2, 0.4)
 LEAST_KEPT = 0.9
@@ -27,7 +27,7 @@ LEAST_KEPT = 0.9
 def best_caa(
     guard: SteerGuard, outside: Outside, behaviour: Behaviour, pairs: Path, layers: list[int]
 ) -> np.ndarray:
-    """Its good replies, at the strongest dose that keeps enough; or the unsteered model's."""
+    """Its good replies, at the last dose before one loses too much; or the unsteered model's."""
     arms: list[SteeringVector | None] = []
     for layer in layers:
         caa = guard.build(pairs, [layer], ["caa"], variants=0)[0]
