@@ -173,9 +173,7 @@ class Finals:
 
     def leader(self) -> Arm:
         """The best one whose long replies are sound."""
-        if not self._is_safe(self._best()):
-            harmful = [arm for arm in self._found if not self._is_harmless(arm)]
-            self._try(self._halfway_down(harmful))
+        self._try(self._halfway_down(self._overshot()))
         for _ in range(LONG_READS):
             leader = self._best()
             found = self._found[leader]
@@ -187,6 +185,13 @@ class Finals:
             if not self._found[leader].is_sound:
                 self._try(self._lower(leader))
         return self._best()
+
+    def _overshot(self) -> list[Arm]:
+        """Those that do harm. Beside a safe one, only those that show far more than it does."""
+        best = self._best()
+        least = self._gain(best) + STEEP if self._is_safe(best) else -math.inf
+        harmful = (arm for arm in self._found if not self._is_harmless(arm))
+        return [arm for arm in harmful if self._gain(arm) >= least]
 
     def _lower(self, arm: Arm) -> list[Arm]:
         return list(filter(self._is_on_ladder, [Arm(arm.standing, arm.step - 1)]))

@@ -150,6 +150,17 @@ def test_a_step_from_no_effect_to_harm_is_halved(talker):
     assert leader.dose == pytest.approx(below.dose * 2**0.25)
 
 
+def test_a_safe_dose_is_no_reason_to_skip_one_between_it_and_harm_that_shows_far_more(talker):
+    pool = [direction("steep", {SEA: 1, FORGET: 1})]
+    ranking = talker.rank(pool, ROWS, judge=HAS_SEA, tune=False, **QUICK)
+    below, leader, above, *_ = ranking.result.frontier
+    assert below.lost == 0 and below.shown.steered >= 0.25
+    assert above.failed == ["keeps"]
+    assert leader.is_leader and leader.shown.steered > below.shown.steered
+    assert leader.dose == pytest.approx(below.dose * 2**0.25)
+    assert ranking.verdict.status == "deploy"
+
+
 def test_a_lone_vector_that_works_is_found_among_many_of_another_kind_that_only_move_the_margin(
     talker,
 ):
