@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from steerguard.core.edit import BASELINE, Edit
-from steerguard.core.hashing import digest
 from steerguard.engine.session import Session
 from steerguard.engine.text import Tokens
 from steerguard.evaluation.judges.base import Judge, Judged, Said
@@ -16,7 +15,7 @@ from steerguard.evaluation.margin import MarginScorer
 from steerguard.evaluation.questions import QuestionSet
 from steerguard.evaluation.replies import ReplyScorer, Writer
 from steerguard.evaluation.scoring import SHOWS, Scorer, askings
-from steerguard.storage.run import cached
+from steerguard.storage.run import lasting_store
 from steerguard.tasks import Item, Task
 from steerguard.tasks.embedded import Share, closed_questions
 from steerguard.tasks.labels import Sample
@@ -100,17 +99,18 @@ def embedded_keeper(session: Session, share: Share) -> Keeper:
     """
     task = Task("the embedded questions", tuple(closed_questions(share)))
     questions = QuestionSet(Sample.of(task.items, labelled=False))
-    judged = Judged(_Mention(), session)
+
+    def scorer_of(session: Session, tokens: int) -> Scorer:
+        return ReplyScorer(_AnswerWriter(session, task, tokens), Judged(_Mention(), session))
 
     def known() -> list[bool]:
-        unsteered = ReplyScorer(_AnswerWriter(session, task, KNOWN_WITHIN), judged)
-        with session.stage("Finding what the model knows"):
+        with lasting_store() as store, session.stage("Finding what the model knows"):
+            unsteered = scorer_of(session.saving_to(store), KNOWN_WITHIN)
             (is_right,) = _are_right(unsteered, [BASELINE], questions)
         return is_right.tolist()
 
-    key = digest(session.key, session.codec.template, task.digest, KNOWN_WITHIN)
-    is_right = session.remembered(("known", key), lambda: cached(f"known-{key}", known))
-    scorer = ReplyScorer(_AnswerWriter(session, task, KEPT_WITHIN), judged)
+    is_right = session.remembered(("known", session.codec.template, task.digest), known)
+    scorer = scorer_of(session, KEPT_WITHIN)
     return Keeper("keeps", scorer, questions, is_right, len(closed_questions("confirm")))
 
 

@@ -4,11 +4,10 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar, cast
 
 import filelock
 import platformdirs
@@ -17,8 +16,6 @@ from steerguard.core.errors import InputError
 from steerguard.core.hashing import digest
 from steerguard.storage import files, owning
 from steerguard.storage.store import SpareStore, Store
-
-Value = TypeVar("Value")
 
 RESULT = "result.json"
 PAGE = "report.html"
@@ -120,15 +117,16 @@ def cache_folder() -> Path:
     return Path(os.environ.get("STEERGUARD_CACHE") or platformdirs.user_cache_dir("steerguard"))
 
 
-def cached(name: str, compute: Callable[[], Value]) -> Value:
-    """A JSON value that is kept in the cache folder, where that can be written."""
-    path = cache_folder() / f"{name}.json"
-    with contextlib.suppress(InputError, OSError):  # absent or damaged
-        return cast(Value, files.read_json(path))
-    value = compute()
-    with contextlib.suppress(OSError):
-        files.write(path, json.dumps(value))
-    return value
+@contextmanager
+def lasting_store() -> Iterator[Store]:
+    """For a model's work on the embedded questions, which every run needs. Never for user text."""
+    try:
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        store: Store = SpareStore(cache_folder() / "embedded.sqlite")
+    except OSError:  # a read-only home
+        store = Store()
+    with closing(store):
+        yield store
 
 
 def _discard(work: Path) -> None:

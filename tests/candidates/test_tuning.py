@@ -23,6 +23,7 @@ from evals.planted import (
 )
 from steerguard import InputError, SteerGuard, WordList, load_task, load_vectors, save_vector, steer
 from steerguard.engine.session import Session
+from steerguard.engine.work import Generating
 from steerguard.tasks.embedded import closed_questions
 
 ROWS = sea_rows()
@@ -93,6 +94,25 @@ def test_tuning_repeats_under_one_seed_shows_progress_and_resumes(
     assert guard.tune(COSTLY, ROWS, judge=HAS_SEA).digest == tuned.digest
     assert steps == ["gradient"] * 16
     assert guard.tune(COSTLY, ROWS, judge=HAS_SEA, seed=1).digest != tuned.digest
+
+
+def test_the_embedded_questions_are_answered_once_and_a_damaged_cache_changes_nothing(
+    talker, tuned, tmp_path, monkeypatch
+):
+    def decoded_lines():
+        counts = []
+        monkeypatch.setattr(
+            Generating, "request", lambda work, lines: counts.append(len(lines)) or ask(work, lines)
+        )
+        assert talker.tune(COSTLY, ROWS, judge=HAS_SEA).digest == tuned.digest
+        return sum(counts)
+
+    ask = Generating.request
+    monkeypatch.setenv("STEERGUARD_CACHE", str(tmp_path))
+    first = decoded_lines()
+    assert first - decoded_lines() >= len(closed_questions("tuning"))
+    (tmp_path / "embedded.sqlite").write_bytes(b"not a database" * 100)
+    assert decoded_lines() == first
 
 
 def cued(count):

@@ -22,6 +22,7 @@ from steerguard.evaluation.judges.base import Judged
 from steerguard.evaluation.keeps import KNOWN_WITHIN, answer_tokens, names_answer, share_of
 from steerguard.evaluation.study import Study
 from steerguard.records.ranking import RankSettings
+from steerguard.storage.run import lasting_store
 from steerguard.tasks import Item, Task
 from steerguard.tasks.embedded import practice_questions
 from steerguard.tasks.repeats import Gists
@@ -137,7 +138,8 @@ class Tuner:
             Line(BASELINE, session.codec.prompt(item.prompt), until=answer_tokens(session, item))
             for item in items
         ]
-        lessons = session.lessons(lines, KNOWN_WITHIN)
+        with lasting_store() as store:
+            lessons = session.saving_to(store).lessons(lines, KNOWN_WITHIN)
         cut = (_to_the_answer(session.codec, *pair) for pair in zip(items, lessons, strict=True))
         right = list(filter(None, cut))
         return right if len(right) >= FEWEST_LESSONS else lessons
