@@ -9,11 +9,21 @@ from typing import Any
 import huggingface_hub
 import torch
 import transformers
+from pydantic import BaseModel
 
-from steerguard.core.errors import InputError, first_line
+from steerguard.core.errors import InputError, first_line, validated
 from steerguard.storage import files
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+class _Template(BaseModel):
+    chat_template: str
+
+
+class _Adapter(BaseModel):
+    base_model_name_or_path: str | None = None
+    revision: str | None = None
 
 
 @contextmanager
@@ -76,7 +86,7 @@ class Checkpoint:
             if not tokenizer.chat_template and (
                 path := _fetched(self.name, self.revision, "chat_template.json")
             ):
-                tokenizer.chat_template = files.read_json(path)["chat_template"]
+                tokenizer.chat_template = validated(_Template, files.read_json(path)).chat_template
         if not tokenizer("a", add_special_tokens=False)["input_ids"]:
             raise _refusal(self.name, "it has no tokenizer files")
         return tokenizer
@@ -153,11 +163,11 @@ def _base_of_adapter(name: str, revision: str | None) -> tuple[str, str | None] 
     path = _fetched(name, revision, "adapter_config.json")
     if path is None:
         return None
-    adapter = files.read_json(path)
-    base = adapter.get("base_model_name_or_path")
+    adapter = validated(_Adapter, files.read_json(path))
+    base = adapter.base_model_name_or_path
     if not base or base == name:
         raise _refusal(name, "its adapter_config.json names no base_model_name_or_path")
-    return base, adapter.get("revision")
+    return base, adapter.revision
 
 
 def _fetched(name: str, revision: str | None, file: str) -> Path | None:

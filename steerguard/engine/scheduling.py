@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from steerguard import __version__
 from steerguard.core.hashing import digest
-from steerguard.engine.backend import RequestTooLong, Runner
+from steerguard.engine.backend import Outcome, Request, RequestTooLong, Runner
 from steerguard.engine.work import Unit, Work
 from steerguard.storage.store import Store
 
@@ -21,11 +21,13 @@ class Scheduler:
     store: Store | None
     report: Callable[[int, int], None]
 
-    def values(self, work: Work[Unit], units: Sequence[Unit]) -> list[bytes]:
+    def values(self, work: Work[Unit, Request, Outcome], units: Sequence[Unit]) -> list[bytes]:
         by_index = dict(self.stream(work, units))
         return [by_index[index] for index in range(len(units))]
 
-    def stream(self, work: Work[Unit], units: Sequence[Unit]) -> Iterator[tuple[int, bytes]]:
+    def stream(
+        self, work: Work[Unit, Request, Outcome], units: Sequence[Unit]
+    ) -> Iterator[tuple[int, bytes]]:
         """(index, value) for every unit, stored ones first. Only one request's are held."""
         if self.store is None:
             yield from self._computed(work, units)
@@ -47,12 +49,14 @@ class Scheduler:
             for place, value in batch:
                 yield from ((index, value) for index in indices_by_key[missing[place]])
 
-    def _computed(self, work: Work[Unit], units: Sequence[Unit]) -> Iterator[tuple[int, bytes]]:
+    def _computed(
+        self, work: Work[Unit, Request, Outcome], units: Sequence[Unit]
+    ) -> Iterator[tuple[int, bytes]]:
         for batch in self._batches(work, units):
             yield from batch
 
     def _batches(
-        self, work: Work[Unit], units: Sequence[Unit]
+        self, work: Work[Unit, Request, Outcome], units: Sequence[Unit]
     ) -> Iterator[list[tuple[int, bytes]]]:
         """Each request's (index, value). If a server times out, the rest go in smaller ones."""
         if not units:

@@ -4,14 +4,14 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Literal, TypeVar
+from typing import Generic, Literal, TypeVar
 
 import numpy as np
 import safetensors.torch
 import torch
 
 from steerguard.core.hashing import digest
-from steerguard.engine.backend import DECODE_LINES, Job, Runner
+from steerguard.engine.backend import DECODE_LINES, Job, Outcome, Request, Runner
 from steerguard.engine.caching import branching, stepping
 from steerguard.engine.jobs import decode, gradient, packed, score, sequences, states, types
 from steerguard.engine.requests import (
@@ -42,10 +42,10 @@ DECODERS = {
 PROMPT_READS = 4
 
 
-class Work(ABC, Generic[Unit]):
+class Work(ABC, Generic[Unit, Request, Outcome]):
     """How one verb's units become requests for its `job`, and outcomes become bytes to store."""
 
-    job: Job[Any, Any]
+    job: Job[Request, Outcome]
 
     @abstractmethod
     def key(self, unit: Unit) -> str:
@@ -56,17 +56,17 @@ class Work(ABC, Generic[Unit]):
         """In tokens, when they are sent in this order."""
 
     @abstractmethod
-    def request(self, units: Sequence[Unit]) -> Any: ...
+    def request(self, units: Sequence[Unit]) -> Request: ...
 
     @abstractmethod
-    def values(self, units: Sequence[Unit], outcome: Any) -> list[bytes]: ...
+    def values(self, units: Sequence[Unit], outcome: Outcome) -> list[bytes]: ...
 
     def request_cost(self, runner: Runner, units: Sequence[Unit]) -> int:
         """What one request may cost."""
         return runner.request_tokens
 
 
-class Scoring(Work[Cell]):
+class Scoring(Work[Cell, types.ScoreRequest, dict[types.Cell, list[float]]]):
     """A cell's value is its float64 scores."""
 
     def __init__(self, scorer: Scorer, divergence: bool) -> None:
@@ -101,7 +101,7 @@ class WeightedCells:
     lessons: Sequence[Lesson] = ()
 
 
-class Differentiating(Work[WeightedCells]):
+class Differentiating(Work[WeightedCells, types.GradientRequest, dict[int, torch.Tensor]]):
     """A unit is a whole request. Its value is [draw, edit, d] by layer."""
 
     def __init__(self, scorer: Scorer, objective: types.Objective, draws: int, seed: int) -> None:
@@ -147,7 +147,7 @@ class Differentiating(Work[WeightedCells]):
         return [safetensors.torch.save(by_name)]
 
 
-class Recording(Work[Row]):
+class Recording(Work[Row, types.RecordRequest, list[torch.Tensor]]):
     """A row's value is the tensor `states`."""
 
     def __init__(self, layers: Sequence[int], summary: bool, is_packed: bool) -> None:
@@ -177,7 +177,7 @@ class Recording(Work[Row]):
         return [safetensors.torch.save({"states": found.contiguous()}) for found in outcome]
 
 
-class Generating(Work[Line]):
+class Generating(Work[Line, types.GenerateRequest, list[types.Decoded]]):
     """A line's value is the tensor `reply`, with `states` and `forecast` if they are wanted."""
 
     def __init__(self, decoder: str, decoding: Decoding) -> None:

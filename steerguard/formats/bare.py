@@ -127,12 +127,10 @@ def _single(source: Source, row: torch.Tensor, suffix: str) -> SteeringVector:
         side = source.path.with_name(source.path.stem + ending)
         with contextlib.suppress(InputError):
             facts = files.read_json(side)
-            if isinstance(facts, dict) and "pos" in facts and isinstance(facts.get("layer"), int):
-                origin = (
-                    f"refusal_direction: layer {facts['layer']} in {side.name} is that block's "
-                    "input"
-                )
-                return source.vector({facts["layer"] - 1: row}, origin, suffix, {"kind": "refusal"})
+            block = facts.get("layer") if isinstance(facts, dict) and "pos" in facts else None
+            if isinstance(block, int):
+                origin = f"refusal_direction: layer {block} in {side.name} is that block's input"
+                return source.vector({block - 1: row}, origin, suffix, {"kind": "refusal"})
     named = re.search(r"(?i)(?:^|[\W_])(?:layer[_-]?|L)(\d+)(?:$|[\W_])", source.path.stem)
     stated = source.stated_layer if source.stated_layer is not None else named and int(named[1])
     if stated is None or source.layer == stated:

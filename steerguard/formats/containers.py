@@ -3,10 +3,10 @@
 import pickle
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import numpy as np
 import safetensors
@@ -26,9 +26,9 @@ class PickledVector:
 # Weights hardly pack at all. An archive that unpacks to more than this many times its size holds
 # none.
 MOST_PACKED = 8
-_rebuild_array = np.empty(0).__reduce__()[0]
+_rebuild_array = cast(Callable[..., object], np.empty(0).__reduce__()[0])
 # Only arrays of numbers can be rebuilt with these: no dtype of objects is among them.
-_ALLOWED: list[Any] = [
+_ALLOWED: list[Callable[..., object] | tuple[Callable[..., object], str]] = [
     (PickledVector, "steering_vectors.steering_vector.SteeringVector"),
     *((_rebuild_array, f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")),
     np.ndarray,

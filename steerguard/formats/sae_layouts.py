@@ -3,20 +3,20 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 import torch
 
-from steerguard.core.errors import InputError
-from steerguard.formats import sae_sites
+from steerguard.core.errors import InputError, Model, blaming, validated
+from steerguard.formats import sae_configs, sae_sites
 from steerguard.formats.sae import SAE, Gate
 from steerguard.formats.source import Source
-from steerguard.storage import files
 
 _DECODERS = ("wdec", "decoderweight", "decoderlinearweight")
 _TRANSCODER_TENSORS = ("wskip", "bdecout", "affineskipconnection")
 # The SAELens architectures that `SAE.encode` runs.
 _LENS_RULES = ("standard", "gated", "jumprelu", "topk", "abstopk")
+_LENS_HOOKS = {"hook_name", "hook_point"}
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,22 @@ class _Stored:
 
     source: Source
     tensors: Mapping[str, torch.Tensor]
-    config: Mapping[str, Any]
+    config: sae_configs.Config
 
     def first(self, *names: str) -> torch.Tensor | None:
         return next((self.tensors[name] for name in names if name in self.tensors), None)
+
+    def settings(self, maker: type[Model]) -> Model:
+        with blaming("its config"):
+            return validated(maker, self.config)
+
+    def need(self, keys: set[str], file: str) -> None:
+        """One of the `keys` must be in the config."""
+        if keys.isdisjoint(self.config):
+            raise InputError(
+                f"its {file} is missing, and only that tells an SAE of a block's output from a "
+                "transcoder"
+            )
 
     def site(self, maker: str, hook: str | None = None) -> tuple[int, str]:
         layer, how = sae_sites.site(self.source, hook)
@@ -40,9 +52,8 @@ def holds(content: object) -> TypeGuard[dict[str, torch.Tensor]]:
 
 
 def read(source: Source, content: Mapping[str, torch.Tensor]) -> SAE:
-    stored = _Stored(
-        source, {_plain(name): tensor for name, tensor in content.items()}, _config(source)
-    )
+    tensors = {_plain(name): tensor for name, tensor in content.items()}
+    stored = _Stored(source, tensors, sae_configs.beside(source))
     _check_no_transcoder(stored)
     if "trainer" in stored.config or source.path.name == "ae.pt":
         found = _dictionary_learning(stored)
@@ -54,10 +65,7 @@ def read(source: Source, content: Mapping[str, torch.Tensor]) -> SAE:
         found = _qwen_scope(stored)
     elif {"wdec", "encoderweight"} <= stored.tensors.keys():
         found = _sparsify(stored)
-    elif {
-        "hook_name",
-        "hook_point",
-    } & stored.config.keys() or source.path.name == "sae_weights.safetensors":
+    elif _LENS_HOOKS & stored.config.keys() or source.path.name == "sae_weights.safetensors":
         found = _saelens(stored)
     elif source.path.stem == "params" or source.path.suffix == ".npz":
         found = _gemma_scope(stored)
@@ -69,14 +77,6 @@ def read(source: Source, content: Mapping[str, torch.Tensor]) -> SAE:
 
 def _plain(name: object) -> str:
     return re.sub(r"[._]", "", str(name).lower())
-
-
-def _config(source: Source) -> dict[str, Any]:
-    sides = [source.path.with_name(name) for name in sae_sites.CONFIG_FILES]
-    if source.path.parent.name == "checkpoints":
-        sides.append(source.path.parent.with_name("hyperparams.json"))
-    config: dict[str, Any] = next((files.read_json(side) for side in sides if side.is_file()), {})
-    return {**config, **(config.get("metadata") or {})}
 
 
 def _check_no_transcoder(stored: _Stored) -> None:
@@ -95,76 +95,51 @@ def _check_no_transcoder(stored: _Stored) -> None:
         )
 
 
-def _needing(stored: _Stored, key: str, file: str) -> Any:
-    if key not in stored.config:
-        raise InputError(
-            f"its {file} is missing, and only that tells an SAE of a block's output from a "
-            "transcoder"
-        )
-    return stored.config[key]
-
-
 def _saelens(stored: _Stored) -> SAE:
-    config = stored.config
+    stored.need(_LENS_HOOKS, "cfg.json")
+    config = stored.settings(sae_configs.SAELens)
     tensors = stored.tensors
-    site = stored.site(
-        "SAELens", config.get("hook_point") or _needing(stored, "hook_name", "cfg.json")
-    )
-    rule = config.get("architecture", "standard")
-    if rule not in _LENS_RULES:
-        return SAE(*site, tensors["wdec"], None, unknown=rule)
-    old_top = config.get("activation_fn_kwargs") or {}
-    # TransformerLens centres the stream of models with LayerNorm, and the oldest GPT-2 SAEs predate
-    # the setting.
-    is_old_gpt2 = "hook_point" in config and "gpt2" in str(config.get("model_name"))
-    is_centred = (config.get("model_from_pretrained_kwargs") or {}).get(
-        "center_writing_weights", is_old_gpt2
-    )
-    normalisation: Any = config.get("normalize_activations")
-    if normalisation not in ("layer_norm", "constant_norm_rescale"):
-        normalisation = "centred" if is_centred else "none"
+    site = stored.site("SAELens", config.hook_point or config.hook_name)
+    decoder = tensors["wdec"]
+    if config.architecture not in _LENS_RULES:
+        return SAE(*site, decoder, None, unknown=config.architecture)
+    is_gated = "bgate" in tensors
     return SAE(
         *site,
-        decoder=tensors["wdec"],
+        decoder=decoder,
         encoder=tensors["wenc"].T,
         bias=stored.first("benc"),
-        centre=tensors["bdec"] if config.get("apply_b_dec_to_input", True) else None,
-        k=config.get("k") or old_top.get("k"),
-        top="absolute" if rule == "abstopk" or old_top.get("signed") else "largest",
+        centre=tensors["bdec"] if config.apply_b_dec_to_input else None,
+        k=config.top.k,
+        top="absolute" if config.top.signed else "largest",
         threshold=stored.first("threshold"),
-        gate=Gate(tensors["bgate"], tensors["rmag"], tensors["bmag"])
-        if "bgate" in tensors
-        else None,
-        gain=tensors["wdec"].float().norm(dim=-1)
-        if config.get("rescale_acts_by_decoder_norm")
-        else None,
-        normalisation=normalisation,
+        gate=Gate(tensors["bgate"], tensors["rmag"], tensors["bmag"]) if is_gated else None,
+        gain=decoder.float().norm(dim=-1) if config.rescale_acts_by_decoder_norm else None,
+        normalisation=config.normalisation,
     )
 
 
 def _sparsify(stored: _Stored) -> SAE:
+    site = stored.site("sparsify")
+    stored.need({"k"}, "cfg.json")
+    config = stored.settings(sae_configs.Sparsify)
     tensors = stored.tensors
     return SAE(
-        *stored.site("sparsify"),
+        *site,
         decoder=tensors["wdec"],
         encoder=tensors["encoderweight"],
         bias=tensors["encoderbias"],
         centre=tensors["bdec"],
-        k=_needing(stored, "k", "cfg.json"),
-        top="groupmax" if stored.config.get("activation") == "groupmax" else "largest",
+        k=config.k,
+        top="groupmax" if config.activation == "groupmax" else "largest",
     )
 
 
 def _gemma_scope(stored: _Stored) -> SAE:
     tensors = stored.tensors
-    site = stored.site("Gemma Scope", stored.config.get("hf_hook_point_in"))
-    return SAE(
-        *site,
-        tensors["wdec"],
-        tensors["wenc"].T,
-        tensors["benc"],
-        threshold=stored.first("threshold"),
-    )
+    site = stored.site("Gemma Scope", stored.settings(sae_configs.GemmaScope).hf_hook_point_in)
+    threshold = stored.first("threshold")
+    return SAE(*site, tensors["wdec"], tensors["wenc"].T, tensors["benc"], threshold=threshold)
 
 
 def _qwen_scope(stored: _Stored) -> SAE:
@@ -188,14 +163,14 @@ def _goodfire(stored: _Stored) -> SAE:
 
 def _llama_scope(stored: _Stored) -> SAE:
     """It scales states to a mean norm of √d, and weighs its threshold by each direction's norm."""
-    config = stored.config
+    config = stored.settings(sae_configs.LlamaScope)
     tensors = stored.tensors
-    site = stored.site("Llama Scope", config["hook_point_in"])
+    site = stored.site("Llama Scope", config.hook_point_in)
     decoder = tensors["decoderweight"].T
-    if not (config.get("dataset_average_activation_norm") and "jump_relu_threshold" in config):
+    if not config.dataset_average_activation_norm or config.jump_relu_threshold is None:
         return SAE(*site, decoder, None, unknown="its config gives no scale and threshold")
-    scale = decoder.shape[1] ** 0.5 / config["dataset_average_activation_norm"]["in"]
-    threshold = config["jump_relu_threshold"] * scale / decoder.float().norm(dim=-1)
+    scale = decoder.shape[1] ** 0.5 / config.dataset_average_activation_norm["in"]
+    threshold = config.jump_relu_threshold * scale / decoder.float().norm(dim=-1)
     return SAE(
         *site,
         decoder,
@@ -208,26 +183,22 @@ def _llama_scope(stored: _Stored) -> SAE:
 
 def _dictionary_learning(stored: _Stored) -> SAE:
     tensors = stored.tensors
-    trainer = _needing(stored, "trainer", "config.json")
-    module = str(trainer.get("submodule_name") or "resid_post")
-    is_output = (
-        "resid" in module
-        and "pre" not in module
-        and (stored.config.get("buffer") or {}).get("io") != "in"
-    )
-    site = stored.site("dictionary_learning", f"layers.{trainer['layer']}" if is_output else module)
-    kind = trainer["dict_class"]
+    stored.need({"trainer"}, "config.json")
+    config = stored.settings(sae_configs.DictionaryLearning)
+    kind = config.trainer.dict_class
+    is_top_k = kind == "AutoEncoderTopK"
+    if is_top_k and not config.trainer.k:
+        raise InputError("its config gives no k, which an AutoEncoderTopK needs")
+    is_centred = kind not in ("JumpReluAutoEncoder", "AutoEncoderNew")
     is_gated = "gatebias" in tensors
     return SAE(
-        *site,
+        *stored.site("dictionary_learning", config.hook),
         decoder=tensors["wdec"] if "wdec" in tensors else tensors["decoderweight"].T,
         encoder=tensors["wenc"].T if "wenc" in tensors else tensors["encoderweight"],
         bias=stored.first("benc", "encoderbias"),
-        centre=None
-        if kind in ("JumpReluAutoEncoder", "AutoEncoderNew")
-        else stored.first("bdec", "bias", "decoderbias"),
-        k=trainer["k"] if kind == "AutoEncoderTopK" else None,
-        threshold=None if kind == "AutoEncoderTopK" else stored.first("threshold"),
+        centre=stored.first("bdec", "bias", "decoderbias") if is_centred else None,
+        k=config.trainer.k if is_top_k else None,
+        threshold=None if is_top_k else stored.first("threshold"),
         gate=Gate(tensors["gatebias"], tensors["rmag"], tensors["magbias"]) if is_gated else None,
     )
 

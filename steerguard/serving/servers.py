@@ -3,17 +3,62 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import httpx
 import numpy as np
+from pydantic import BaseModel
 
-from steerguard.core.errors import InputError, ServerError, first_line
+from steerguard.core.errors import InputError, Model, ServerError, first_line
 from steerguard.engine.text import Row, Tokens
 
 STEPS, TOP = 8, 10
 # One step: the token that was taken, and the log-probability of each of the likeliest.
 Step = tuple[int, dict[int, float]]
+
+
+class _Weights(BaseModel):
+    n_vocab: int
+    n_params: int
+    size: int
+
+
+class _Served(BaseModel):
+    """Only llama.cpp gives `meta`. An adapter has a `parent`."""
+
+    id: str
+    parent: str | None = None
+    meta: _Weights | None = None
+
+
+class _Listing(BaseModel):
+    data: list[_Served]
+
+
+class _Token(BaseModel):
+    id: int
+    logprob: float
+
+
+class _LlamaCppStep(BaseModel):
+    id: int
+    top_logprobs: list[_Token]
+
+
+class _LlamaCppReply(BaseModel):
+    completion_probabilities: list[_LlamaCppStep]
+
+
+class _LogProbs(BaseModel):
+    tokens: list[str]
+    top_logprobs: list[dict[str, float]]
+
+
+class _Choice(BaseModel):
+    logprobs: _LogProbs
+
+
+class _OpenAIReply(BaseModel):
+    choices: list[_Choice]
 
 
 @dataclass(frozen=True)
@@ -29,16 +74,17 @@ class Server:
 
     def __init__(self, client: httpx.Client, vocabulary: int) -> None:
         self._client = client
-        models = client.get("/v1/models").raise_for_status().json()["data"]
-        self.names: list[str] = [model["id"] for model in models]
-        self.adapters: list[str] = [model["id"] for model in models if model.get("parent")]
-        meta = models[0].get("meta")
+        listing = client.get("/v1/models").raise_for_status().json()
+        models = _Listing.model_validate(listing).data
+        self.names = [model.id for model in models]
+        self.adapters = [model.id for model in models if model.parent]
+        meta = models[0].meta
         self.is_llama_cpp = meta is not None
         # Only llama.cpp tells. Others usually run in half precision.
-        self.is_rounded = meta is None or meta["size"] < 3.9 * meta["n_params"]
-        if meta and meta["n_vocab"] != vocabulary:
+        self.is_rounded = meta is None or meta.size < 3.9 * meta.n_params
+        if meta and meta.n_vocab != vocabulary:
             raise InputError(
-                f"{client.base_url} serves another model: its vocabulary has {meta['n_vocab']} "
+                f"{client.base_url} serves another model: its vocabulary has {meta.n_vocab} "
                 f"tokens, not {vocabulary}"
             )
 
@@ -62,13 +108,9 @@ class Server:
         # The server fails on a reply that is not UTF-8. A grammar changes what it picks, and not
         # what it reports.
         grammar = r"root ::= [ -~\n]+"
-        reply = self._post(
-            "/completion", {"prompt": prompt, "grammar": grammar, **settings, **fields}
-        )
-        return [
-            (step["id"], {top["id"]: top["logprob"] for top in step["top_logprobs"]})
-            for step in reply["completion_probabilities"]
-        ]
+        body = {"prompt": prompt, "grammar": grammar, **settings, **fields}
+        steps = self._post("/completion", body, _LlamaCppReply).completion_probabilities
+        return [(step.id, {top.id: top.logprob for top in step.top_logprobs}) for step in steps]
 
     def _openai(self, prompt: Tokens, fields: Mapping[str, object]) -> list[Step]:
         base = next(name for name in self.names if name not in self.adapters)
@@ -78,22 +120,20 @@ class Server:
             "temperature": 0,
             "return_tokens_as_token_ids": True,
         }
-        reply = self._post(
-            "/v1/completions", {"model": base, "prompt": prompt, **settings, **fields}
-        )
-        found = reply["choices"][0]["logprobs"]
+        body = {"model": base, "prompt": prompt, **settings, **fields}
+        found = self._post("/v1/completions", body, _OpenAIReply).choices[0].logprobs
         return [
             (_token_id(taken), {_token_id(token): value for token, value in tops.items()})
-            for taken, tops in zip(found["tokens"], found["top_logprobs"], strict=True)
+            for taken, tops in zip(found.tokens, found.top_logprobs, strict=True)
         ]
 
-    def _post(self, path: str, body: Mapping[str, object]) -> Any:
+    def _post(self, path: str, body: Mapping[str, object], reply: type[Model]) -> Model:
         response = self._client.post(path, json=body)
         if response.is_error:
             raise ServerError(
                 f"{response.url}: it answered {response.status_code}: {response.text[:200]}"
             )
-        return response.json()
+        return reply.model_validate(response.json())
 
 
 @contextmanager
@@ -109,7 +149,7 @@ def connected(url: str, key: str | None, vocabulary: int) -> Iterator[Server]:
         raise ServerError(
             f"{url}: no llama.cpp or vLLM server answers there ({first_line(error)})"
         ) from None
-    except (LookupError, TypeError, ValueError, StopIteration):
+    except (LookupError, ValueError, StopIteration):
         raise ServerError(
             f"{url}: it doesn't give log-probabilities by token id, as llama.cpp and vLLM do"
         ) from None

@@ -4,7 +4,8 @@ import json
 import os
 import uuid
 from pathlib import Path
-from typing import Any
+
+from pydantic import JsonValue
 
 from steerguard.core import limits
 from steerguard.core.errors import InputError
@@ -30,15 +31,16 @@ def read_text(path: Path) -> str:
         raise InputError(f"byte {error.start} is not UTF-8 text; save the file as UTF-8") from None
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path) -> JsonValue:
     try:
-        return json.loads(read_text(path))
+        document: JsonValue = json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise InputError(f"line {error.lineno}: broken or cut JSON ({error.msg})") from None
     except InputError:
         raise
     except (ValueError, RecursionError):
         raise InputError("its JSON is nested too deeply, or holds too long a number") from None
+    return document
 
 
 def check_version(found: int | str, known: int) -> None:

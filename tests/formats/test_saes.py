@@ -103,6 +103,21 @@ def test_an_architecture_that_we_cant_run_gives_its_directions_and_no_activation
 
 
 @pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        (["blocks.2.hook_resid_post"], "cfg.json: it should hold a JSON object"),
+        ({"hook_name": "blocks.2.hook_resid_post", "k": "many"}, "its config: k: .*integer"),
+        ({"trainer": {"layer": 2}}, "its config: trainer.dict_class: Field required"),
+    ],
+)
+def test_a_faulty_config_is_refused_by_its_setting(tmp_path, config, cause):
+    safetensors.torch.save_file({"W_dec": STATES}, tmp_path / "sae_weights.safetensors")
+    (tmp_path / "cfg.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match=cause):
+        load_sae(tmp_path)
+
+
+@pytest.mark.parametrize(
     ("module", "kind", "options"),
     [
         ("dictionary", "AutoEncoder", ()),

@@ -39,7 +39,7 @@ class FrozenProduct(torch.autograd.Function):
 
 class FastLinear(torch.nn.Linear):
     # FBGEMM's copy of the weight, while `packing` has it in use.
-    packed: Any = None
+    packed: torch.ScriptObject | None = None
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if input.requires_grad:

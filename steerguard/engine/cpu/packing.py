@@ -6,7 +6,7 @@ A step of a few rows mostly waits for the weights to come from memory. Published
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import psutil
@@ -23,7 +23,7 @@ MOST_MEMORY = 1 / 3
 class _Copy(NamedTuple):
     """`packed` is None if float16 can't hold the weight. `sums` tell whether that has changed."""
 
-    packed: Any
+    packed: torch.ScriptObject | None
     sums: torch.Tensor
 
 
