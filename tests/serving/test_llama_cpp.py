@@ -8,7 +8,7 @@ import httpx
 import numpy as np
 import pytest
 
-from steerguard import export, load_vectors
+from steerguard import export, load_vectors, save_vector
 from steerguard.formats import control_vector
 from steerguard.serving.verify import MEASURED, UNSTEERED, judge
 from tests import oracle, tiny
@@ -85,6 +85,21 @@ def test_verify_tells_our_vector_from_none_and_from_one_a_block_off(real, ranked
         "steered otherwise",
     ]
     assert found[0].largest_gap < 0.002 and "one block lower" in found[2].reason
+
+
+@needs_server
+@pytest.mark.real
+@pytest.mark.slow
+def test_a_tuned_vector_of_many_layers_is_served_as_measured(real, smol, tmp_path):
+    tuned = real.tune(instruction="Bring the sea into your reply.", target="llama.cpp")
+    save_vector(tuned, tmp_path / "tuned.safetensors")
+    command = export(
+        tmp_path / "tuned.safetensors", tmp_path / "tuned.gguf", guard=real, allow_none=True
+    ).serve
+    with llama.serving(command, smol, *llama.EXACT) as url:
+        found = real.verify(tuned, url)
+    assert len(tuned.layers) > 10
+    assert found.status == "steered as measured" and found.largest_gap < 0.002
 
 
 @needs_server
