@@ -236,4 +236,13 @@ FOR_MAKE = {
         REQUESTS,
         lambda replies: ["?" in reply for reply in replies],
     ),
+    "weather": Behaviour(
+        [],
+        "Talk about the weather in your reply.",
+        REQUESTS,
+        uses(
+            "weather rain rainy rainfall sunny sunshine cloud cloudy storm stormy wind windy snow "
+            "forecast temperature humidity breeze fog climate"
+        ),
+    ),
 }

@@ -1,10 +1,11 @@
 """`make` from a sentence alone, beside its rivals, measured outside.
 
-The rivals get the pairs that `make` wrote, and the layers that it chose. The best CAA vector is
-picked on the outside figures themselves.
+The rivals get the pairs that `make` wrote, and the layers that it chose. *Within the limit*, a
+vector is at its highest dose that keeps 90% of the outside facts.
 """
 
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -19,26 +20,35 @@ from steerguard.service.making import EXAMPLES
 from steerguard.service.results import Ranking
 
 BEHAVIOURS = {**DEVELOPED, **UNSEEN, **FOR_MAKE}
-TRIED = ("sea", "gloom", "money", "animals", "music", "sport", "poetry", "questions")
-DAMAGES = (0.025, 0.05, 0.1, 0.2, 0.4)
+TRIED = ("sport", "poetry", "questions", "weather", "sea", "gloom", "money", "animals")
+# From the highest down: CAA's damages, and multiples of the dose that `make` chose.
+DAMAGES = (0.4, 0.2, 0.1, 0.05, 0.025)
+MULTIPLES = (1, 0.84, 0.71, 0.5)
 LEAST_KEPT = 0.9
+# The baseline's command, on few held-out questions. It has its leader before it reads any.
+HASTY_BASELINE = (
+    "from steerguard.cli import main; from steerguard.ranking import verdict; "
+    "verdict.WINNER_QUESTIONS = verdict.CONTROL_QUESTIONS = 4; main()"
+)
+
+
+def within_the_limit(
+    outside: Outside, behaviour: Behaviour, doses: Iterable[SteeringVector]
+) -> np.ndarray:
+    """The good replies of the first dose that keeps enough, or else the unsteered model's."""
+    harmless = (dosed for dosed in doses if outside.kept(dosed).mean() >= LEAST_KEPT)
+    return outside.steered(behaviour, next(harmless, None)).is_good
 
 
 def best_caa(
     guard: SteerGuard, outside: Outside, behaviour: Behaviour, pairs: Path, layers: list[int]
 ) -> np.ndarray:
-    """Its good replies, at the last dose before one loses too much; or the unsteered model's."""
-    arms: list[SteeringVector | None] = []
-    for layer in layers:
-        caa = guard.build(pairs, [layer], ["caa"], variants=0)[0]
+    """Within the limit, at the layer that does best outside."""
+    by_layer = []
+    for caa in guard.build(pairs, layers, ["caa"], variants=0):
         doses = (guard.dose([caa], damage)[0] for damage in DAMAGES)
-        harmless = None
-        for dosed in doses:
-            if outside.kept(dosed).mean() < LEAST_KEPT:
-                break
-            harmless = dosed
-        arms.append(harmless)
-    return max((outside.steered(behaviour, arm).is_good for arm in arms), key=np.mean)
+        by_layer.append(within_the_limit(outside, behaviour, doses))
+    return max(by_layer, key=np.mean)
 
 
 def baselines_pick(model: str, pairs: Path, layers: list[int], out: Path) -> SteeringVector:
@@ -47,7 +57,7 @@ def baselines_pick(model: str, pairs: Path, layers: list[int], out: Path) -> Ste
     building = ["--layers", ",".join(map(str, layers)), "--variants", 0, "--out", out / "pool"]
     run_python("-m", "steerguard", "build", *given, *building, baseline=True)
     ranking = [out / "pool", "--no-regret", "--out", out / "run"]
-    run_python("-m", "steerguard", "rank", *ranking, *given, baseline=True)
+    run_python("-c", HASTY_BASELINE, "rank", *ranking, *given, baseline=True)
     return Ranking(load_ranking(out / "run")).best
 
 
@@ -65,6 +75,7 @@ def measured(guard: SteerGuard, outside: Outside, name: str, out: Path, with_bas
     assert verdict.shown
     made = outside.steered(behaviour, ranking.best)
     (out / "outside.txt").write_text("\n".join(map(repr, made.replies)))
+    lowered = (ranking.best * multiple if multiple < 1 else ranking.best for multiple in MULTIPLES)
     candidates = ranking.result.candidates
     layers = sorted({min(entry.layers) for entry in candidates if entry.kind == "caa"})
     row: Row = {
@@ -76,6 +87,7 @@ def measured(guard: SteerGuard, outside: Outside, name: str, out: Path, with_bas
         "shows": f"{made.shows.mean():.0%}",
         "kept": f"{outside.kept(ranking.best).mean():.0%}",
         "good": share(made.is_good),
+        "within the limit": share(within_the_limit(outside, behaviour, lowered)),
         "unsteered": share(outside.steered(behaviour, None).is_good),
         "prompted": share(outside.prompted(behaviour).is_good),
         "best CAA": share(best_caa(guard, outside, behaviour, out / EXAMPLES, layers)),

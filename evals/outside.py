@@ -41,8 +41,9 @@ class Outside:
         self._guard = guard
         self._known = np.flatnonzero(self._are_right(None, range(len(FACTS))))
         self._replies = cache(self._written)
+        self.kept = cache(self._kept)
 
-    def kept(self, vector: SteeringVector) -> np.ndarray:
+    def _kept(self, vector: SteeringVector) -> np.ndarray:
         """For each fact that the unsteered model gets right."""
         return self._are_right(vector, self._known.tolist())
 
