@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -19,11 +20,15 @@ from evals.common import (
 )
 from evals.operations import Counter, product_rates
 from steerguard import Moments, SteerGuard, SteeringVector, Task, fit_subspace, load_task, steer
+from steerguard.candidates.tuning import descent
+from steerguard.candidates.tuning.audition import REPLY_TOKENS
+from steerguard.candidates.tuning.tuner import ANSWER_TOKENS, usual_layers
 from steerguard.core.bank import CandidateBank
 from steerguard.core.edit import BASELINE as UNSTEERED
 from steerguard.core.edit import Edit
 from steerguard.core.prompt import Prompt
 from steerguard.engine.anatomy import blocks_path
+from steerguard.engine.requests import Lesson
 from steerguard.engine.session import Line
 from steerguard.evaluation.brief import Brief
 from steerguard.evaluation.dosing import Doser
@@ -33,7 +38,14 @@ from steerguard.ranking.pool import Pool
 from steerguard.records.ranking import RankSettings
 from steerguard.storage.store import Store
 from steerguard.subspace import Spectrum
-from steerguard.tasks.embedded import demo_rows, neutral_prompts, suite
+from steerguard.tasks import Item
+from steerguard.tasks.embedded import (
+    demo_rows,
+    everyday_prompts,
+    neutral_prompts,
+    practice_questions,
+    suite,
+)
 from steerguard.tasks.split import Split
 
 Rows = list[Row]
@@ -51,6 +63,14 @@ def row(what: str, ours: float, baseline: str, theirs: float, as_share: bool = F
         "its seconds": theirs,
         "ratio": ratio,
     }
+
+
+def against_the_bound(what: str, ours: float, operations: float, guard: SteerGuard) -> Rows:
+    rows = []
+    for library, rate in product_rates(guard.model).items():
+        bound = f"its operation count at {library}'s {rate / 1e9:,.0f} GFLOP/s"
+        rows.append(row(what, ours, bound, operations / rate, as_share=True))
+    return rows
 
 
 def logprobs(guard: SteerGuard) -> Rows:
@@ -84,11 +104,8 @@ def logprobs(guard: SteerGuard) -> Rows:
     # the head.
     counter = Counter.of(model)
     operations = PROMPTS * (counter.reading(TOKENS) + VECTORS * counter.answering(1, layer, TOKENS))
-    rows = [row("logprobs", ours, "a batched prefill and a cached step per vector", theirs)]
-    for library, rate in product_rates(model).items():
-        bound = f"its operation count at {library}'s {rate / 1e9:,.0f} GFLOP/s"
-        rows.append(row("logprobs", ours, bound, operations / rate, as_share=True))
-    return rows
+    speed_up = row("logprobs", ours, "a batched prefill and a cached step per vector", theirs)
+    return [speed_up, *against_the_bound("logprobs", ours, operations, guard)]
 
 
 def architectures(guard: SteerGuard) -> Rows:
@@ -153,6 +170,35 @@ def batches(guard: SteerGuard) -> Rows:
         rows.append(row(what, ours, "transformers' generate, unsteered", theirs))
     session.runner.findings.layout["stops"] = session.runner.backend.stops
     return rows
+
+
+def tuning(guard: SteerGuard) -> Rows:
+    """A step of the descent, on replies to everyday prompts and to closed questions."""
+    session = guard._session()
+    layers = usual_layers(guard.shape)
+
+    def lessons(items: Sequence[Item], tokens: int) -> list[Lesson]:
+        lines = [Line(UNSTEERED, session.codec.prompt(item.prompt)) for item in items]
+        return session.lessons(lines, tokens)
+
+    wanted = lessons(everyday_prompts().items[: descent.WANTED], REPLY_TOKENS)
+    kept = lessons(practice_questions()[: descent.KEPT], ANSWER_TOKENS)
+    start = SteeringVector("", {layer: torch.zeros(guard.shape.width) for layer in layers})
+    descend = partial(
+        descent.descend, session, start, dict.fromkeys(layers, 1.0), wanted, [kept], 0
+    )
+    ours = seconds(descend) / descent.STEPS
+
+    # Each distinct prompt token is read once. A reply goes up through all blocks and the head, and
+    # back down to the lowest steered one.
+    counter = Counter.of(guard.model)
+    rows = [lesson.row for lesson in wanted + kept]
+    beginnings = {row.prompt[:end] for row in rows for end in range(1, len(row.prompt))}
+    operations = counter.reading(len(beginnings))
+    for prompt, (reply,) in rows:
+        operations += counter.answering(len(reply), -1, len(prompt))
+        operations += counter.answering(len(reply), layers[0], len(prompt))
+    return against_the_bound("a tuning step", ours, operations, guard)
 
 
 def choice(guard: SteerGuard) -> Rows:
@@ -251,6 +297,7 @@ PARTS = {
         logprobs,
         architectures,
         batches,
+        tuning,
         choice,
         refit,
         generation,

@@ -40,6 +40,6 @@ def product_rates(model: Any) -> dict[str, float]:
     side = 2048 if model.device.type == "cpu" else 8192
     square = torch.randn(side, side, dtype=model.dtype, device=model.device)
     products = {"torch": lambda: square @ square}
-    if square.is_cpu and square.dtype == torch.float32 and linear.is_available():
+    if square.is_cpu and square.dtype == torch.float32 and linear.uses_onednn():
         products["oneDNN"] = lambda: linear.product(square, square)
     return {name: 2 * side**3 / seconds(product, 10) for name, product in products.items()}

@@ -109,7 +109,7 @@ class Prepared:
         self.twin = twin.twin_of(model)
         self.device = self.twin.device
         on_cpu = uses_cpu_kernels(self.device)
-        self._has_fast_products = on_cpu and linear.install(self.twin)
+        self._uses_onednn = on_cpu and linear.install(self.twin) and linear.uses_onednn()
         self._has_tiles = on_cpu and attention.install(self.twin)
         self._head = fused_head(self.twin) if on_cpu else None
         if on_cpu:
@@ -159,7 +159,7 @@ class Prepared:
         kernels = {
             "head": "fused" if self._head else "logits",
             "attention": "tiled" if self._has_tiles else implementation,
-            "products": "onednn" if self._has_fast_products else "torch",
+            "products": "onednn" if self._uses_onednn else "torch",
         }
         limits = {
             "last_fork": layout["last_fork"],

@@ -1,5 +1,7 @@
 """Decode steps that read float16 copies of the weights give what the weights themselves give."""
 
+import copy
+
 import pytest
 import torch
 
@@ -10,7 +12,7 @@ from steerguard.engine.session import Line
 from tests import oracle, tiny
 
 pytestmark = pytest.mark.skipif(
-    torch.cuda.is_available() or not linear.is_available(), reason="for x86 processors"
+    torch.cuda.is_available() or not linear.is_x86(), reason="for x86 processors"
 )
 VECTOR = SteeringVector("v", {1: tiny.direction(1)})
 PROMPT = tuple(tiny.tokenizer()("what is the answer")["input_ids"])
@@ -45,7 +47,19 @@ def test_weights_of_16_bits_are_copied_and_decode_as_before(has_bias):
     model = published(attention_bias=has_bias)
     guard = SteerGuard((model, tiny.tokenizer()))
     check_against_plain_decoding(guard, model)
-    assert {copy is None for copy in copies_of(guard)} == {False}
+    assert {packed is None for packed in copies_of(guard)} == {False}
+
+
+@pytest.mark.parametrize("uses_onednn", [False, True])
+def test_either_library_gives_the_same_products_and_gradients(uses_onednn, monkeypatch):
+    monkeypatch.setattr(linear, "uses_onednn", lambda: uses_onednn)
+    plain = torch.nn.Linear(40, 24)
+    fast = copy.deepcopy(plain)
+    assert linear.install(fast)
+    states = torch.randn(2, 5, 40, requires_grad=True)
+    found = [torch.autograd.grad(layer(states).square().sum(), states) for layer in (plain, fast)]
+    torch.testing.assert_close(*found)
+    torch.testing.assert_close(fast(states.detach()), plain(states))
 
 
 def test_weights_of_32_bits_are_not_rounded():

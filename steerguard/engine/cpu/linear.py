@@ -1,23 +1,30 @@
-"""Matrix products through oneDNN, which torch ships but doesn't use for float32.
+"""Float32 matrix products, through whichever of torch's libraries is quickest on this processor.
 
-torch's default library leaves AVX-512 idle on AMD processors, and is then half as fast.
+Its default one leaves AVX-512 idle on AMD processors, where oneDNN is twice as fast. With only
+AVX2, the default is a seventh faster than oneDNN.
 """
 
+import functools
 from typing import Any
 
 import torch
 
 
-def is_available() -> bool:
-    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    return is_x86 and torch.backends.mkldnn.is_available()
+def is_x86() -> bool:
+    return torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
+@functools.cache
+def uses_onednn() -> bool:
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return has_avx512 and torch.backends.mkldnn.is_available()
 
 
 def product(
     states: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
 ) -> torch.Tensor:
     """What `torch.nn.functional.linear` gives, in float32 and with no gradient."""
-    if not is_available() or not states.numel():
+    if not uses_onednn() or not states.numel():
         return torch.nn.functional.linear(states, weight, bias)
     return torch.ops.mkldnn._linear_pointwise(states, weight, bias, "none", [], "")
 
@@ -60,7 +67,7 @@ def is_plain(module: torch.nn.Module) -> bool:
 
 def install(twin: torch.nn.Module) -> bool:
     """Returns whether any layer was changed."""
-    layers = list(filter(is_plain, twin.modules())) if is_available() else []
+    layers = list(filter(is_plain, twin.modules())) if is_x86() else []
     for layer in layers:
         layer.__class__ = FastLinear
     return bool(layers)

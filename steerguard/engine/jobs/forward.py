@@ -128,7 +128,9 @@ class Forward:
 
     def _outputs(self, read: int) -> torch.Tensor:
         if read and not self.skips_head:
-            return self.model.output.logits[:, -read:]
+            logits = self.model.output.logits
+            # Even a slice of everything would have its gradient copied.
+            return logits if logits.shape[1] == read else logits[:, -read:]
         head = self.model.get(self.layout["head"])
         states = head.input
         head.skip(states[:, -1:, :1])

@@ -75,14 +75,17 @@ class GradientReader(Reader):
         """
         forecasts = [self.request["forecasts"][reading.row] for reading in readings]
         tokens, wanted = torch.cat(forecasts, dim=1).to(outputs.device)
-        places = places_of(readings).to(outputs.device)
-        slope = outputs.detach()[places].softmax(-1, dtype=torch.float32)
+        places = places_of(readings)
+        # Indexing would copy the logits, and again their gradient.
+        is_in_order = torch.equal(places, torch.arange(len(outputs)))
+        logits = outputs if is_in_order else outputs[places.to(outputs.device)]
+        slope = logits.detach().softmax(-1, dtype=torch.float32)
         listed = slope.gather(1, tokens.long())
         slope.scatter_(1, tokens.long(), 0.0)
         left_over = (1 - wanted.sum(1)).clamp(min=0) / slope.sum(1).clamp(min=LEAST_MASS)
         slope *= (weights * (1 - left_over))[:, None]
         slope.scatter_(1, tokens.long(), (listed - wanted) * weights[:, None])
-        self._add(0, outputs[places], slope.to(outputs.dtype))
+        self._add(0, logits, slope.to(outputs.dtype))
 
     def _take_fisher(self, logits: torch.Tensor, weights: torch.Tensor) -> None:
         """Pull back random vectors whose covariance is the softmax's Hessian, diag(p) - ppᵀ.

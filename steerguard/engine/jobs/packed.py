@@ -108,7 +108,8 @@ class TreeScorer:
         else:
             plan = self.shared_cache.lay_out(replies, prompts, fork)
         plan.read = len(replies)
-        return self.reader.take(self.forward.run(plan).outputs[0], self._readings(cells, replies))
+        outputs = self.forward.run(plan).outputs.squeeze(0)
+        return self.reader.take(outputs, self._readings(cells, replies))
 
     def _readings(self, cells: list[Cell], replies: list[Copy]) -> list[Reading]:
         places = {copy: index for index, copy in enumerate(replies)}
