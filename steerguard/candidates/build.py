@@ -4,6 +4,7 @@ from steerguard.candidates.contrast import contrast_vectors
 from steerguard.candidates.layers import best_layers
 from steerguard.candidates.pool import brief_for, build_pool, method_named, method_names
 from steerguard.candidates.settings import BuildSettings
+from steerguard.core.errors import InputError
 from steerguard.core.vector import SteeringVector
 from steerguard.engine.session import Session
 from steerguard.evaluation.study import Study
@@ -22,4 +23,10 @@ def build(
         brief = brief_for(task, settings)
         brief.check(session)
         settings = settings.but(layers=best_layers(Study(session, brief)))
-    return build_pool(session, task, settings, sae)
+    pool = build_pool(session, task, settings, sae)
+    if not pool:
+        raise InputError(
+            f"{task.name}: every direction came out as zero: the model's states don't tell these "
+            "answers apart"
+        )
+    return pool

@@ -9,7 +9,6 @@ import typer
 from steerguard.candidates.methods import NAMES
 from steerguard.cli import groups, parsing
 from steerguard.cli import options as o
-from steerguard.core.errors import InputError
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # So small a model loses more than the usual tenth of its answers at any dose that is plain to see.
@@ -110,11 +109,6 @@ def build(
         wording=wording,
         seed=seed,
     )
-    if not pool:
-        raise InputError(
-            f"{task}: every direction came out as zero: the model's states don't tell these "
-            "answers apart"
-        )
     save_pool(pool, out, force)
     lines = [f"Note: {note}" for note in loaded.notes]
     if not loaded.has_contrasts:

@@ -4,6 +4,7 @@ import pytest
 import safetensors.torch
 import torch
 
+from evals.planted import sea_rows
 from steerguard import InputError, SteerGuard, load_task
 from steerguard.candidates.autoencoder import train_sae
 from steerguard.engine.text import Codec
@@ -55,6 +56,11 @@ def test_swapping_the_pair_labels_flips_the_sign(guard):
     torch.testing.assert_close(
         guard.build(swapped, [1])[0][1], -guard.build(ROWS, [1])[0][1], atol=1e-4, rtol=1e-4
     )
+
+
+def test_answers_that_the_model_cant_tell_apart_are_an_error_and_no_empty_pool(talker):
+    with pytest.raises(InputError, match="every direction came out as zero"):
+        talker.build(sea_rows(), [0])
 
 
 def test_an_instruction_vector_is_the_state_with_it_minus_without(guard):
