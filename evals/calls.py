@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 import steerguard
+from evals import llama
 from evals.common import (
     ROOT,
     Row,
@@ -185,6 +186,30 @@ class Cases:
             measure = partial(self.guard.evaluate, self.vectors[0], FOOD, strengths)
             yield Case("evaluate", f"strengths {listed}", measure, words, writes="")
 
+    def tune(self) -> Iterator[Case]:
+        """With a llama-server, the tuned vector is then served and verified."""
+        caa = self.folder / "caa.safetensors"
+        steerguard.save_vector(self.guard.build(FOOD, [self.layer], variants=0)[0], caa)
+        tuned = self.folder / "tuned.safetensors"
+
+        def tune() -> None:
+            steerguard.save_vector(self.guard.tune(caa, target="llama.cpp"), tuned)
+
+        words = ["repair", caa, "--tune", *self.on, "--target", "llama.cpp"]
+        yield Case("tune", "a CAA vector", tune, words, writes=".safetensors")
+        if llama.SERVER:
+            yield from self._verify(tuned)
+
+    def _verify(self, vector: Path) -> Iterator[Case]:
+        """The command fails unless the server steers as measured."""
+        exported = self.folder / "tuned.gguf"
+        side_file = steerguard.export(vector, exported, guard=self.guard, allow_none=True)
+        assert side_file.serve
+        model = llama.convert(self.guard.model, self.guard.tokenizer, self.folder / "model.gguf")
+        with llama.serving(side_file.serve, model, *llama.EXACT) as url:
+            verify = partial(self.guard.verify, steerguard.load_vectors(exported)[0], url)
+            yield Case("verify", "that one, on llama-server", verify, ["verify", exported, url])
+
     def files(self) -> Iterator[Case]:
         for name, path in (("1 vector", self.vector_file), ("131,072 rows", self.pool(131_072))):
             load = partial(steerguard.load_vectors, path, self.guard)
@@ -224,7 +249,18 @@ class Cases:
             yield Case("align", name, partial(self.guard.align, layers=layers), words, writes="")
 
 
-PARTS = ("logprobs", "generate", "dose", "fit", "build", "rank", "evaluate", "files", "diagnose")
+PARTS = (
+    "logprobs",
+    "generate",
+    "dose",
+    "fit",
+    "build",
+    "rank",
+    "evaluate",
+    "tune",
+    "files",
+    "diagnose",
+)
 
 
 def timed(case: Case, folder: Path, rate: float) -> Row:

@@ -11,12 +11,12 @@ from pathlib import Path
 
 import pytest
 
+from evals import llama
 from evals.planted import INSTRUCTION, SEA_WORDS, prompt
 from steerguard import SteerGuard, load_vectors
 from steerguard.core import limits
 from tests import planted, tiny
 from tests.conftest import REAL
-from tests.serving import llama
 
 ROOT = Path(__file__).parents[1]
 PAGES = [

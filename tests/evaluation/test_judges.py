@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from evals import behaviours
+from evals import behaviours, llama
 from evals.planted import SEA, SEA_WORDS, direction, sea_rows
 from steerguard import Classifier, Endpoint, InputError, ServerError, export, load_task
 from steerguard.core.prompt import Prompt
@@ -19,7 +19,6 @@ from steerguard.evaluation.judges.naming import as_judge
 from steerguard.evaluation.judges.pairs import Pairs
 from steerguard.tasks import Item
 from tests import tiny
-from tests.serving import llama
 
 KEY = "k3y-never-to-be-written"
 POOL = [direction("sea", {SEA: 4.5})]

@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 
+from evals import llama
 from steerguard import (
     InputError,
     SteerGuard,
@@ -22,7 +23,6 @@ from steerguard import (
 )
 from steerguard.serving.targets import TARGETS
 from tests import planted, tiny
-from tests.serving import llama
 from tests.serving.test_llama_cpp import PLAIN, needs_server, smol  # noqa: F401
 
 TEXT = "A quiet morning is a good time to mend a fence, or to write a long letter to an old friend."

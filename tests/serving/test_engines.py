@@ -14,9 +14,9 @@ import httpx
 import peft
 import pytest
 
+from evals import llama
 from steerguard import SteerGuard, SteeringVector, export, save_vector
 from tests import tiny
-from tests.serving import llama
 
 pytestmark = pytest.mark.engine
 TOOLS = Path(__file__).parents[2] / ".tools"

@@ -8,11 +8,11 @@ import httpx
 import numpy as np
 import pytest
 
+from evals import llama
 from steerguard import export, load_vectors, save_vector
 from steerguard.formats import control_vector
 from steerguard.serving.verify import MEASURED, UNSTEERED, judge
 from tests import oracle, tiny
-from tests.serving import llama
 
 needs_server = pytest.mark.skipif(
     not llama.SERVER and not os.environ.get("CI"),

@@ -9,21 +9,26 @@ import socket
 import subprocess
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import gguf
 import httpx
 
-SEARCH = os.pathsep.join(
-    [str(Path(__file__).parents[2] / ".tools" / "llama.cpp" / "bin"), os.environ["PATH"]]
-)
+from evals.common import ROOT
+
+SEARCH = os.pathsep.join([str(ROOT / ".tools" / "llama.cpp" / "bin"), os.environ["PATH"]])
 SERVER = shutil.which("llama-server", path=SEARCH)
+# Seconds that it may take to start.
+PATIENCE = 120
 # Its default half-precision cache alone costs up to 0.008 nats.
 EXACT = ("-ctk", "f32", "-ctv", "f32", "-fa", "off")
 
 
-def convert(model, tokenizer, path):
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
+def convert(model: Any, tokenizer: Any, path: Path) -> Path:
+    config = model.config
+    writer = gguf.GGUFWriter(path, "llama")
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
     writer.add_block_count(config.num_hidden_layers)
@@ -38,23 +43,19 @@ def convert(model, tokenizer, path):
     writer.add_token_types(
         [3 if token in tokenizer.added_tokens_decoder else 1 for token in range(config.vocab_size)]
     )
-    writer.add_token_merges(
-        [
-            " ".join(pair)
-            for pair in json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
-        ]
-    )
+    merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
+    writer.add_token_merges([" ".join(pair) for pair in merges])
     writer.add_bos_token_id(tokenizer.bos_token_id)
     writer.add_eos_token_id(tokenizer.eos_token_id)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, weight in model.named_parameters():
-        if name.endswith(
-            ("q_proj.weight", "k_proj.weight")
-        ):  # llama.cpp rotates neighbours, not halves
-            weight = (
-                weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-            )
-        writer.add_tensor(names.get_name(name, [".weight"]), weight.detach().float().cpu().numpy())
+        # llama.cpp rotates neighbours, not halves.
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            halves = weight.unflatten(0, (-1, 2, config.head_dim // 2))
+            weight = halves.transpose(1, 2).flatten(0, 2)
+        stored = names.get_name(name, [".weight"])
+        assert stored
+        writer.add_tensor(stored, weight.detach().float().cpu().numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -63,39 +64,28 @@ def convert(model, tokenizer, path):
 
 
 @contextlib.contextmanager
-def serving(command, model, *options):
+def serving(command: str, model: Path, *options: str) -> Iterator[str]:
     """Run a printed `llama-server` command, and give the server's address."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    words = [
-        {"llama-server": SERVER, "MODEL.gguf": str(model)}.get(word, word)
-        for word in shlex.split(command)
-    ]
-    words += [
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-        "--offline",
-        "-c",
-        "512",
-        "-np",
-        "1",
-        *options,
-    ]
-    url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + 120
+    filled_in = {"llama-server": str(SERVER), "MODEL.gguf": str(model)}
+    words = [filled_in.get(word, word) for word in shlex.split(command)]
+    words += f"--host 127.0.0.1 --port {port} --offline -c 512 -np 1".split()
+    words += options
+    url = f"http://127.0.0.1:{port}"
+    deadline = time.monotonic() + PATIENCE
     with tempfile.TemporaryFile() as log, subprocess.Popen(words, stdout=log, stderr=log) as server:
         try:
             while not _healthy(url):
-                assert server.poll() is None and time.monotonic() < deadline, os.pread(
-                    log.fileno(), 10**5, 0
-                ).decode()
+                if server.poll() is not None or time.monotonic() > deadline:
+                    raise RuntimeError(os.pread(log.fileno(), 10**5, 0).decode())
                 time.sleep(0.1)
             yield url
         finally:
             server.kill()
 
 
-def _healthy(url):
+def _healthy(url: str) -> bool:
     with contextlib.suppress(httpx.HTTPError):
         return httpx.get(f"{url}/health").is_success
+    return False
