@@ -8,6 +8,7 @@ import torch
 
 from steerguard.candidates.tuning.audition import Attempt, Audition, are_good
 from steerguard.candidates.tuning.descent import descend
+from steerguard.candidates.tuning.lessons import firmer, less_repetitive, to_the_answer
 from steerguard.candidates.tuning.teachers import Teacher
 from steerguard.core.edit import BASELINE
 from steerguard.core.errors import InputError
@@ -15,11 +16,10 @@ from steerguard.core.stamp import Shape
 from steerguard.core.vector import TUNED, SteeringVector
 from steerguard.engine.requests import Lesson
 from steerguard.engine.session import GradientsUnavailable, Line, Session
-from steerguard.engine.text import Codec, Row
 from steerguard.evaluation.brief import Brief
 from steerguard.evaluation.dosing import Doser
 from steerguard.evaluation.judges.base import Judged
-from steerguard.evaluation.keeps import KNOWN_WITHIN, answer_tokens, names_answer, share_of
+from steerguard.evaluation.keeps import KNOWN_WITHIN, answer_tokens, share_of
 from steerguard.evaluation.study import Study
 from steerguard.records.ranking import RankSettings
 from steerguard.storage.run import lasting_store
@@ -33,9 +33,6 @@ WRITTEN, MOST_LESSONS, FEWEST_LESSONS = 64, 48, 8
 ANSWER_TOKENS = 14
 # Tuning starts at this share of its teacher's vector.
 START = 0.85
-# Each token of a kept answer is taught to lead its nearest rival by this many nats. One that barely
-# leads would flip at the least push, so it is not enough to leave it as it is.
-FIRM_LEAD = 2.0
 
 
 class NoLessons(InputError):
@@ -118,7 +115,7 @@ class Tuner:
                 f"there is nothing to tune on: under {teacher.name}, only {len(lessons)} of "
                 f"{len(attempts)} replies were sound and kept to their prompts"
             )
-        return teacher, lessons[:MOST_LESSONS]
+        return teacher, less_repetitive(self.session.codec, lessons[:MOST_LESSONS])
 
     def _kept(self) -> list[list[Lesson]]:
         """The unsteered model's own answers, for each set of closed questions."""
@@ -128,7 +125,7 @@ class Tuner:
             items = share_of(task, "tuning")[:WRITTEN]
             lines = [Line(BASELINE, session.codec.prompt(item.prompt)) for item in items]
             lessons.append(session.lessons(lines, ANSWER_TOKENS))
-        return [list(map(_firmer, of_set)) for of_set in lessons if of_set]
+        return [list(map(firmer, of_set)) for of_set in lessons if of_set]
 
     def _known_answers(self) -> list[Lesson]:
         """Each up to its answer. A model that knows next to none keeps whatever it says."""
@@ -140,7 +137,7 @@ class Tuner:
         ]
         with lasting_store() as store:
             lessons = session.saving_to(store).lessons(lines, KNOWN_WITHIN)
-        cut = (_to_the_answer(session.codec, *pair) for pair in zip(items, lessons, strict=True))
+        cut = (to_the_answer(session.codec, *pair) for pair in zip(items, lessons, strict=True))
         right = list(filter(None, cut))
         return right if len(right) >= FEWEST_LESSONS else lessons
 
@@ -149,21 +146,3 @@ class Tuner:
         if taught:
             values.update({n: taught[n] * START for n in taught.layers if n in values})
         return SteeringVector("", values, self.settings.positions, self.settings.window, TUNED)
-
-
-def _to_the_answer(codec: Codec, item: Item, lesson: Lesson) -> Lesson | None:
-    """None if the reply doesn't name it."""
-    (reply,) = lesson.row.answers
-    if not names_answer(item, codec.text(reply)):
-        return None
-    length = next(n for n in range(len(reply) + 1) if names_answer(item, codec.text(reply[:n])))
-    return Lesson(Row(lesson.row.prompt, (reply[:length],)), lesson.forecast[:, :length])
-
-
-def _firmer(lesson: Lesson) -> Lesson:
-    """Of a greedy reply, whose own token comes first in each step's forecast."""
-    tokens, probabilities = lesson.forecast
-    written, rival = probabilities[:, :1], probabilities[:, 1:2]
-    added = (rival * math.exp(FIRM_LEAD) - written).clamp(min=0)
-    firmer = torch.cat([written + added, probabilities[:, 1:]], dim=1) / (1 + added)
-    return Lesson(lesson.row, torch.stack([tokens, firmer]))
