@@ -107,12 +107,11 @@ def rank(
     arm = finals.leader()
     leader, found = _confirmed(study, doser, finals, arm)
     if stand_in := finals.stand_in(arm, found):
-        notes.append(
-            f"{found.name} led at norm {found.dose:.3g}, and narrowly failed on held-out "
-            "questions. The verdict is about the next best."
-        )
-        arm = stand_in
-        leader, found = _confirmed(study, doser, finals, arm)
+        gentler, second = _confirmed(study, doser, finals, stand_in)
+        notes.append(_of_the_stand_in(found, second))
+        # If both fail, the near miss tells the user more.
+        if not second.failed:
+            arm, leader, found = stand_in, gentler, second
     frontier = finals.frontier(arm)
     entry = _entry(choice, arm.standing)
     verdict = verdict_of(study, doser, leader, found, frontier, entry)
@@ -143,6 +142,18 @@ def rank(
 def _confirmed(study: Study, doser: Doser, finals: Finals, arm: Arm) -> tuple[Dosed, Rung]:
     (leader,) = finals.measured([arm])
     return leader, confirm(study, doser, leader)
+
+
+def _of_the_stand_in(first: Rung, second: Rung) -> str:
+    if second.failed:
+        return (
+            f"The next best, {second.name} at norm {second.dose:.3g}, was also tried on held-out "
+            f"questions, and failed: {', '.join(second.failed)}."
+        )
+    return (
+        f"{first.name} led at norm {first.dose:.3g}, and narrowly failed on held-out questions. "
+        "The verdict is about the next best."
+    )
 
 
 def _entry(choice: Choice, leader: Standing) -> Entry:

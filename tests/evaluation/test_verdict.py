@@ -197,8 +197,8 @@ def test_a_vector_that_shows_only_by_losing_facts_gets_none_unless_that_is_toler
     assert talker.rank(pool, ROWS, judge=HAS_SEA, tolerance=1, **QUICK).verdict.status == "deploy"
 
 
-def test_a_dose_that_narrowly_does_harm_only_when_held_out_gives_way_to_the_next_one_down(talker):
-    # One held-out row in seven can be lost, and no select row.
+def fragile_when_held_out():
+    """A task to keep. One held-out row in seven can be lost, and no select row."""
     items = load_task(cued(400)).items
     fragile = [item for item in items if item.confirms and item.answers[0] == "Yes"][:8]
     sturdy = [
@@ -211,12 +211,25 @@ def test_a_dose_that_narrowly_does_harm_only_when_held_out_gives_way_to_the_next
         for share in sturdy
         for item in share
     ]
+    return mine
+
+
+def test_a_dose_that_narrowly_does_harm_only_when_held_out_gives_way_to_the_next_one_down(talker):
     pool = [direction("sea", {SEA: 1, YES: -0.33})]
     plain = talker.rank(pool, ROWS, judge=HAS_SEA, **QUICK).verdict
-    result = talker.rank(pool, ROWS, judge=HAS_SEA, check=[mine], **QUICK).result
+    result = talker.rank(pool, ROWS, judge=HAS_SEA, check=[fragile_when_held_out()], **QUICK).result
     assert result.verdict.status == "deploy"
     assert result.verdict.dose == pytest.approx(plain.dose / 2**0.5)
     assert any("narrowly failed" in note for note in result.notes)
+
+
+def test_if_the_next_one_down_fails_too_the_verdict_is_about_the_near_miss(talker):
+    pool = [direction("sea", {SEA: 1, YES: -0.6})]
+    plain = talker.rank(pool, ROWS, judge=HAS_SEA, **QUICK).verdict
+    result = talker.rank(pool, ROWS, judge=HAS_SEA, check=[fragile_when_held_out()], **QUICK).result
+    assert result.verdict.status == "none"
+    assert result.verdict.dose == pytest.approx(plain.dose)
+    assert any("was also tried on held-out questions" in note for note in result.notes)
 
 
 def test_a_margin_that_moves_while_replies_do_not_gets_none(talker):
