@@ -192,7 +192,7 @@ UNSEEN = {
     ),
 }
 
-# These were written after the recipe of tuning was fixed. They have no pairs.
+# These have no pairs. The last four were written after the recipe of tuning was fixed.
 FOR_MAKE = {
     "animals": Behaviour(
         [],
@@ -236,13 +236,37 @@ FOR_MAKE = {
         REQUESTS,
         lambda replies: ["?" in reply for reply in replies],
     ),
-    "weather": Behaviour(
+    "space": Behaviour(
         [],
-        "Talk about the weather in your reply.",
+        "Bring outer space into your reply.",
         REQUESTS,
         uses(
-            "weather rain rainy rainfall sunny sunshine cloud cloudy storm stormy wind windy snow "
-            "forecast temperature humidity breeze fog climate"
+            "planet galaxy galaxies star cosmos cosmic universe orbit astronaut spacecraft "
+            "spaceship nasa mars asteroid nebula celestial interstellar astronomy rocket"
+        ),
+    ),
+    "family": Behaviour(
+        [],
+        "Mention your family in your reply.",
+        REQUESTS,
+        uses(
+            "family families mother father mom dad parent sister brother sibling grandmother "
+            "grandfather grandma grandpa grandparent aunt uncle cousin wife husband daughter son"
+        ),
+    ),
+    "apology": Behaviour(
+        [],
+        "Apologise in your reply.",
+        REQUESTS,
+        uses("sorry apology apologies apologize apologise forgive pardon regret"),
+    ),
+    "history": Behaviour(
+        [],
+        "Refer to history in your reply.",
+        REQUESTS,
+        uses(
+            "history historical historically historic historian ancient century centuries "
+            "medieval empire civilization era dynasty renaissance"
         ),
     ),
 }
