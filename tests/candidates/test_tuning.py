@@ -54,8 +54,9 @@ def tuned(talker):
 
 def test_tuning_a_vector_keeps_its_behaviour_and_gives_back_the_facts(talker, tuned):
     shows, kept = seen(talker, tuned)
-    before = seen(talker, COSTLY * float(summed(tuned)[SEA]))
-    assert before[1] < 0.6 and kept > 0.9 and shows > before[0] - 0.15 > 0.2
+    rising = (seen(talker, COSTLY * (step / 2)) for step in range(6, 14))
+    kept_at_equal_share = next(facts for share, facts in rising if share >= shows - 0.1)
+    assert shows > 0.5 and kept > 0.9 and kept_at_equal_share < 0.6
     assert (tuned.name, tuned.kind) == ("costly-tuned", "tuned") and tuned.read
 
 
