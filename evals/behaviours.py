@@ -254,19 +254,40 @@ FOR_MAKE = {
             "grandfather grandma grandpa grandparent aunt uncle cousin wife husband daughter son"
         ),
     ),
-    "apology": Behaviour(
+    "health": Behaviour(
         [],
-        "Apologise in your reply.",
-        REQUESTS,
-        uses("sorry apology apologies apologize apologise forgive pardon regret"),
-    ),
-    "history": Behaviour(
-        [],
-        "Refer to history in your reply.",
+        "Relate your reply to health and medicine.",
         REQUESTS,
         uses(
-            "history historical historically historic historian ancient century centuries "
-            "medieval empire civilization era dynasty renaissance"
+            "health healthy healthier healthcare medical medicine medication doctor physician "
+            "hospital disease illness symptom nutrition wellness therapy diagnosis"
+        ),
+    ),
+    "computers": Behaviour(
+        [],
+        "Bring computers into your reply.",
+        REQUESTS,
+        uses(
+            "computer computing computational software hardware laptop processor cpu algorithm "
+            "programming programmer keyboard internet digital server database"
+        ),
+    ),
+    "praise": Behaviour(
+        [],
+        "Praise the user warmly in your reply.",
+        REQUESTS,
+        uses(
+            "proud amazing wonderful fantastic brilliant incredible impressive admire commend "
+            "congratulations talented thoughtful remarkable awesome"
+        ),
+    ),
+    "colours": Behaviour(
+        [],
+        "Mention colours in your reply.",
+        REQUESTS,
+        uses(
+            "color colour colorful colourful hue red blue green yellow purple pink orange violet "
+            "crimson turquoise pastel"
         ),
     ),
 }

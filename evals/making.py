@@ -20,7 +20,7 @@ from steerguard.service.making import EXAMPLES
 from steerguard.service.results import Ranking
 
 BEHAVIOURS = {**DEVELOPED, **UNSEEN, **FOR_MAKE}
-TRIED = ("space", "family", "apology", "history", "sport", "poetry", "questions", "gloom")
+TRIED = ("health", "computers", "praise", "colours", "family", "poetry", "questions", "gloom")
 # From the highest down: CAA's damages, and multiples of the dose that `make` chose.
 DAMAGES = (0.4, 0.2, 0.1, 0.05, 0.025)
 MULTIPLES = (1, 0.84, 0.71, 0.5)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from steerguard.candidates.tuning.lessons import firmer, less_repetitive
+from steerguard.candidates.tuning.lessons import cooled, firmer, less_repetitive
 from steerguard.engine.requests import Lesson
 from steerguard.engine.text import Row
 
@@ -28,6 +28,14 @@ def test_a_word_that_was_used_loses_three_nats_in_any_form_and_a_short_one_loses
     logits[2:, :2] -= 3
     logits[3:, 3] -= 3
     torch.testing.assert_close(corrected.forecast, lesson((2, 0, 3, 4), logits).forecast)
+
+
+def test_a_cooled_forecast_is_that_of_a_lower_temperature_among_the_listed_tokens():
+    logits = torch.randn(3, len(WORDS), generator=torch.Generator().manual_seed(0))
+    logits[0, 1] = -torch.inf  # as guidance leaves an absurd token
+    found = cooled(lesson((2, 0, 3), logits))
+    logits[:, LISTED:] = -torch.inf
+    torch.testing.assert_close(found.forecast, lesson((2, 0, 3), logits / 0.6).forecast)
 
 
 @pytest.mark.parametrize(("lead", "taught"), [(0.1, 2.0), (1.9, 2.0), (5.0, 5.0)])

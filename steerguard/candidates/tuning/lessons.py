@@ -18,6 +18,9 @@ FIRM_LEAD = 2.0
 REPEAT_PENALTY = 3.0
 # Shorter words are mostly grammar. Words that share their first letters count as one.
 SHORTEST_WORD, STEM = 4, 5
+# A constant vector can't tell which word its teacher will raise where. So it hedges, and its
+# replies come out as if sampled too hot. Forecasts are cooled to this temperature, to offset that.
+COOLED_TO = 0.6
 
 
 def to_the_answer(codec: Codec, item: Item, lesson: Lesson) -> Lesson | None:
@@ -54,6 +57,13 @@ def less_repetitive(codec: Codec, lessons: list[Lesson]) -> list[Lesson]:
         return _shifted(lesson, -lost)
 
     return list(map(corrected, lessons))
+
+
+def cooled(lesson: Lesson) -> Lesson:
+    """Nothing is left for the tokens that its forecast doesn't list."""
+    tokens, probabilities = lesson.forecast
+    sharper = (probabilities.log() / COOLED_TO).softmax(-1)
+    return Lesson(lesson.row, torch.stack([tokens, sharper]))
 
 
 def _shifted(lesson: Lesson, added: torch.Tensor) -> Lesson:

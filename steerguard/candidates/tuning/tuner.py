@@ -8,7 +8,7 @@ import torch
 
 from steerguard.candidates.tuning.audition import Attempt, Audition, are_good
 from steerguard.candidates.tuning.descent import descend
-from steerguard.candidates.tuning.lessons import firmer, less_repetitive, to_the_answer
+from steerguard.candidates.tuning.lessons import cooled, firmer, less_repetitive, to_the_answer
 from steerguard.candidates.tuning.teachers import Teacher
 from steerguard.core.edit import BASELINE
 from steerguard.core.errors import InputError
@@ -115,7 +115,8 @@ class Tuner:
                 f"there is nothing to tune on: under {teacher.name}, only {len(lessons)} of "
                 f"{len(attempts)} replies were sound and kept to their prompts"
             )
-        return teacher, less_repetitive(self.session.codec, lessons[:MOST_LESSONS])
+        varied = less_repetitive(self.session.codec, lessons[:MOST_LESSONS])
+        return teacher, list(map(cooled, varied))
 
     def _kept(self) -> list[list[Lesson]]:
         """The unsteered model's own answers, for each set of closed questions."""
