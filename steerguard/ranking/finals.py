@@ -26,6 +26,9 @@ FIRST_STEP, LOWEST_STEP, HIGHEST_STEP = 1, -3, 5
 STEEP = 0.3
 # Replies at each dose.
 REPLIES = 20
+# A behaviour that shows this often unsteered has about twice the variance in its gain, and so gets
+# about twice the replies.
+COMMON = 0.15
 # Contenders that climb on after their first dose. Others do only if these all fail.
 CLIMBERS = 2
 # Leaders whose long replies are read, one after another, until one's are sound.
@@ -52,8 +55,10 @@ class Finals:
         self._evaluator = study.select
         self._settings = study.settings
         self._questions = study.selecting  # choices cost so little that all are asked
-        if isinstance(study.behaviour, ReplyScorer):
-            self._questions = study.select.sized(REPLIES * (4 if study.settings.thorough else 1))
+        self._replies = REPLIES * (4 if study.settings.thorough else 1)
+        self._is_free = isinstance(study.behaviour, ReplyScorer)
+        if self._is_free:
+            self._questions = study.select.sized(self._replies)
         self._order: list[Standing] = []
         self._found: dict[Arm, Evaluation] = {}
 
@@ -136,8 +141,10 @@ class Finals:
 
     def _by_gain(self, arms: Sequence[Arm]) -> list[Arm]:
         """At equal damage they lose about as many answers, so those are not yet asked for."""
-        with self._study.session.stage("Finals"):
-            found = self._evaluator.evaluate(list(map(self._edit, arms)), self._questions)
+        found = self._evaluated(arms)
+        if self._is_free and found[0].showing.unsteered.mean() >= COMMON:
+            self._questions = self._evaluator.sized(2 * self._replies)
+            found = self._evaluated(arms)
         self._found.update(zip(arms, found, strict=True))
         return sorted(arms, key=lambda arm: -self._found[arm].showing.share * self._shows(arm))
 
@@ -211,9 +218,12 @@ class Finals:
         new = [arm for arm in arms if arm not in self._found or not self._found[arm].losses]
         if not new:
             return
+        found = self._evaluator.with_losses(self._evaluated(new))
+        self._found.update(zip(new, found, strict=True))
+
+    def _evaluated(self, arms: Sequence[Arm]) -> list[Evaluation]:
         with self._study.session.stage("Finals"):
-            found = self._evaluator.evaluate(list(map(self._edit, new)), self._questions)
-        self._found.update(zip(new, self._evaluator.with_losses(found), strict=True))
+            return self._evaluator.evaluate(list(map(self._edit, arms)), self._questions)
 
     def _edit(self, arm: Arm) -> Edit:
         return self._doser.edit(self.vector(arm))
@@ -231,7 +241,18 @@ class Finals:
         return self._chance(arm) >= SAFE
 
     def _best(self) -> Arm:
-        return max((arm for arm, found in self._found.items() if found.losses), key=self._merit)
+        tried = [arm for arm, found in self._found.items() if found.losses]
+        best = max(tried, key=self._merit)
+        above = Arm(best.standing, best.step + 1)
+        if above in tried and not self._is_safe(best) and self._is_as_good(above, best):
+            return above
+        return best
+
+    def _is_as_good(self, stronger: Arm, arm: Arm) -> bool:
+        """If it does no more harm, then showing a little less is most likely chance."""
+        loses_more = (self._found[stronger].lost or 0) > (self._found[arm].lost or 0)
+        is_near = self._gain(stronger) >= self._gain(arm) - CONFIRMED_WITHIN
+        return self._shows(arm) and is_near and self._is_harmless(stronger) and not loses_more
 
     def _merit(self, arm: Arm) -> tuple[float, ...]:
         """The safe one that shows most, or else the most to be hoped for, or the race's first."""

@@ -1,0 +1,25 @@
+"""The finals read few replies. Chance among them must not cost a working vector its verdict."""
+
+from evals.planted import FORGET, SEA, direction, sea_rows
+from evals.trust import judge_with
+
+QUICK = {"regret": False, "alphas": (0,)}
+SEA_AT_A_COST = direction("sea", {SEA: 1, FORGET: 0.45})
+
+
+def test_a_behaviour_that_is_common_unsteered_gets_more_replies(talker):
+    def replies_in_the_finals(unsteered):
+        judge = judge_with(unsteered, 0.25)
+        frontier = talker.rank([SEA_AT_A_COST], sea_rows(), judge=judge, **QUICK).result.frontier
+        return frontier[0].shown.replies
+
+    assert replies_in_the_finals(0.0) == 20
+    assert replies_in_the_finals(0.4) >= 30
+
+
+def test_of_two_harmless_doses_that_show_faintly_and_about_alike_the_stronger_leads(talker):
+    rows = sea_rows(60, first=12_000)
+    result = talker.rank([SEA_AT_A_COST], rows, judge=judge_with(0.3, 0.25), **QUICK).result
+    weaker, stronger = [rung for rung in result.frontier if rung.lost == 0]
+    assert weaker.shown.steered > stronger.shown.steered
+    assert stronger.is_leader and result.verdict.status == "deploy"
