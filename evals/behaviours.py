@@ -192,7 +192,7 @@ UNSEEN = {
     ),
 }
 
-# These have no pairs. The last four were written after the recipe of tuning was fixed.
+# These have no pairs. Animals, money, sport, space, health and colours shaped the recipe of tuning.
 FOR_MAKE = {
     "animals": Behaviour(
         [],

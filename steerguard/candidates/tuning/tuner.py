@@ -126,7 +126,8 @@ class Tuner:
             items = share_of(task, "tuning")[:WRITTEN]
             lines = [Line(BASELINE, session.codec.prompt(item.prompt)) for item in items]
             lessons.append(session.lessons(lines, ANSWER_TOKENS))
-        return [list(map(firmer, of_set)) for of_set in lessons if of_set]
+        # Cooled like the others, or the two would pull against each other.
+        return [[cooled(firmer(lesson)) for lesson in of_set] for of_set in lessons if of_set]
 
     def _known_answers(self) -> list[Lesson]:
         """Each up to its answer. A model that knows next to none keeps whatever it says."""
