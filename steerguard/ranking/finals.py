@@ -16,7 +16,7 @@ from steerguard.evaluation.replies import ReplyScorer
 from steerguard.evaluation.study import Study
 from steerguard.ranking.choice import Standing
 from steerguard.ranking.wording import CLEAR_GAIN
-from steerguard.records.checks import Rung
+from steerguard.records.checks import Check, Rung
 
 # Each step multiplies the dose by this, and so about doubles the damage.
 STEP = math.sqrt(2)
@@ -101,18 +101,25 @@ class Finals:
             self._try(self._lower(self._best()))
 
     def stand_in(self, leader: Arm, found: Rung) -> Arm | None:
-        """The best gentler arm, if the leader showed plainly in confirmation, but did some harm.
+        """Another arm to confirm, if the leader only did some harm, or only showed too little.
 
-        The finals know too few answers, and read too few long replies, to rule that out.
+        The finals know too few answers, and read too few replies, to rule either out.
         """
-        failed = [check for check in found.checks if not check.passed]
-        is_near_miss = bool(failed) and all(
-            check.name == "sound"
-            or (check.name.startswith("keeps") and (check.figure or 0) <= 2 * check.limit)
-            for check in failed
-        )
-        if not (is_near_miss and found.shown.gain.low > self._settings.min_gain):
+        if found.failed == ["shows"]:
+            return self._stronger(leader)
+        does_some_harm = bool(found.failed) and all(map(_is_near, found.checks))
+        return self._gentler(leader) if does_some_harm else None
+
+    def _stronger(self, leader: Arm) -> Arm | None:
+        """The next dose up, if it showed plainly and was at most a little too costly."""
+        above = Arm(leader.standing, math.floor(leader.step) + 1)
+        found = self._found.get(above)
+        if not (found and found.losses and found.is_sound):
             return None
+        is_plain = found.showing.gain.low > self._settings.min_gain
+        return above if is_plain and all(map(_is_near, self._harms(above))) else None
+
+    def _gentler(self, leader: Arm) -> Arm | None:
         self._try(self._lower(leader))
         self._try(self._halfway_down([leader]))
         others = [
@@ -235,7 +242,10 @@ class Finals:
         return self._found[arm].showing.gain.mean
 
     def _is_harmless(self, arm: Arm) -> bool:
-        return all(check.passed for check in self._evaluator.checks(self._found[arm], HARMS))
+        return all(check.passed for check in self._harms(arm))
+
+    def _harms(self, arm: Arm) -> list[Check]:
+        return self._evaluator.checks(self._found[arm], HARMS)
 
     def _is_safe(self, arm: Arm) -> bool:
         return self._chance(arm) >= SAFE
@@ -292,6 +302,12 @@ class Finals:
             checks=[check for check in self._evaluator.checks(found) if check.name != "shows"],
             is_leader=is_leader,
         )
+
+
+def _is_near(check: Check) -> bool:
+    """Passed, or failed in a way that another dose or other questions may well mend."""
+    loses_few = check.name.startswith("keeps") and (check.figure or 0) <= 2 * check.limit
+    return check.passed or check.name == "sound" or loses_few
 
 
 def _is_tuned(arm: Arm) -> bool:

@@ -107,11 +107,11 @@ def rank(
     arm = finals.leader()
     leader, found = _confirmed(study, doser, finals, arm)
     if stand_in := finals.stand_in(arm, found):
-        gentler, second = _confirmed(study, doser, finals, stand_in)
+        other, second = _confirmed(study, doser, finals, stand_in)
         notes.append(_of_the_stand_in(found, second))
         # If both fail, the near miss tells the user more.
         if not second.failed:
-            arm, leader, found = stand_in, gentler, second
+            arm, leader, found = stand_in, other, second
     frontier = finals.frontier(arm)
     entry = _entry(choice, arm.standing)
     verdict = verdict_of(study, doser, leader, found, frontier, entry)

@@ -197,10 +197,10 @@ def test_a_vector_that_shows_only_by_losing_facts_gets_none_unless_that_is_toler
     assert talker.rank(pool, ROWS, judge=HAS_SEA, tolerance=1, **QUICK).verdict.status == "deploy"
 
 
-def fragile_when_held_out():
-    """A task to keep. One held-out row in seven can be lost, and no select row."""
+def fragile_when(held_out):
+    """A task to keep. One row in seven can be lost in one share, and none in the other."""
     items = load_task(cued(400)).items
-    fragile = [item for item in items if item.confirms and item.answers[0] == "Yes"][:8]
+    fragile = [item for item in items if (item.confirms, item.answers[0]) == (held_out, "Yes")][:8]
     sturdy = [
         [item for item in items if item.confirms == share and item.answers[0] == "No"][:48]
         for share in (0, 1)
@@ -217,7 +217,8 @@ def fragile_when_held_out():
 def test_a_dose_that_narrowly_does_harm_only_when_held_out_gives_way_to_the_next_one_down(talker):
     pool = [direction("sea", {SEA: 1, YES: -0.33})]
     plain = talker.rank(pool, ROWS, judge=HAS_SEA, **QUICK).verdict
-    result = talker.rank(pool, ROWS, judge=HAS_SEA, check=[fragile_when_held_out()], **QUICK).result
+    checks = [fragile_when(held_out=True)]
+    result = talker.rank(pool, ROWS, judge=HAS_SEA, check=checks, **QUICK).result
     assert result.verdict.status == "deploy"
     assert result.verdict.dose == pytest.approx(plain.dose / 2**0.5)
     assert any("narrowly failed" in note for note in result.notes)
@@ -226,10 +227,27 @@ def test_a_dose_that_narrowly_does_harm_only_when_held_out_gives_way_to_the_next
 def test_if_the_next_one_down_fails_too_the_verdict_is_about_the_near_miss(talker):
     pool = [direction("sea", {SEA: 1, YES: -0.6})]
     plain = talker.rank(pool, ROWS, judge=HAS_SEA, **QUICK).verdict
-    result = talker.rank(pool, ROWS, judge=HAS_SEA, check=[fragile_when_held_out()], **QUICK).result
+    checks = [fragile_when(held_out=True)]
+    result = talker.rank(pool, ROWS, judge=HAS_SEA, check=checks, **QUICK).result
     assert result.verdict.status == "none"
     assert result.verdict.dose == pytest.approx(plain.dose)
     assert any("was also tried on held-out questions" in note for note in result.notes)
+
+
+def test_a_dose_that_is_too_faint_when_held_out_gives_way_to_the_next_one_up(talker):
+    held_out = {item.prompt.text for item in load_task(ROWS).share(confirm=True)}
+
+    def judge(prompt, reply):
+        needed = 16 if prompt in held_out else 1
+        return float(sum(word in SEA_WORDS for word in reply.split()) >= needed)
+
+    pool = [direction("sea", {SEA: 1, YES: -0.33})]
+    checks = [fragile_when(held_out=False)]
+    result = talker.rank(pool, ROWS, judge=judge, check=checks, **QUICK).result
+    (leader,) = [rung for rung in result.frontier if rung.is_leader]
+    assert leader.lost > 0.1
+    assert result.verdict.status == "deploy"
+    assert any("narrowly failed" in note for note in result.notes)
 
 
 def test_a_margin_that_moves_while_replies_do_not_gets_none(talker):
