@@ -158,7 +158,7 @@ class Finals:
     def _climb(self, arms: Sequence[Arm]) -> None:
         """Each goes up until its dose is too much, or else down until it no longer is."""
         self._try(arms)
-        heading = {arm: -1 if self._is_too_much(arm) else 1 for arm in arms}
+        heading = {arm: 1 if self._may_rise(arm) else -1 for arm in arms}
         while True:
             moves = {arm: way for arm, way in heading.items() if self._goes_on(arm, way)}
             heading = {Arm(arm.standing, arm.step + way): way for arm, way in moves.items()}
@@ -170,10 +170,16 @@ class Finals:
         if not self._is_on_ladder(Arm(arm.standing, arm.step + way)):
             return False
         if way > 0:
-            return not self._is_too_much(arm)
+            return self._may_rise(arm)
         # Garbled replies may hide the behaviour. Sound ones without it won't gain it lower down.
         may_show = self._shows(arm) or not self._found[arm].is_sound
         return may_show and self._is_too_much(arm)
+
+    def _may_rise(self, arm: Arm) -> bool:
+        """A tuned vector shows little below the dose that it was tuned at, and then steeply."""
+        is_faint = self._gain(arm) < CLEAR_GAIN and self._found[arm].is_sound
+        is_short = _is_tuned(arm) and is_faint and all(map(_is_near, self._harms(arm)))
+        return is_short or not self._is_too_much(arm)
 
     def _is_too_much(self, arm: Arm) -> bool:
         return not self._is_harmless(arm) or self._found[arm].showing.share >= SATURATED

@@ -250,6 +250,15 @@ def test_a_dose_that_is_too_faint_when_held_out_gives_way_to_the_next_one_up(tal
     assert any("narrowly failed" in note for note in result.notes)
 
 
+@pytest.mark.parametrize(("kind", "climbs_on"), [("tuned", True), ("caa", False)])
+def test_only_a_tuned_vector_that_is_still_faint_climbs_past_a_slight_loss(talker, kind, climbs_on):
+    pool = [replace(direction("sea", {SEA: 1, YES: -0.33}), kind=kind)]
+    settings = {"check": [fragile_when(held_out=False)], "both_signs": False, **QUICK}
+    frontier = talker.rank(pool, ROWS, judge="words:nowhere", **settings).result.frontier
+    assert 0.1 < frontier[0].lost <= 0.2
+    assert (frontier[-1].dose > frontier[0].dose) == climbs_on
+
+
 def test_a_margin_that_moves_while_replies_do_not_gets_none(talker):
     verdict = talker.rank([SEA_ONLY], ROWS, judge=HAS_SEA, **GIVEN).verdict
     assert verdict.effect.low > 2
