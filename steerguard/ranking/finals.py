@@ -156,7 +156,7 @@ class Finals:
         return sorted(arms, key=lambda arm: -self._found[arm].showing.share * self._shows(arm))
 
     def _climb(self, arms: Sequence[Arm]) -> None:
-        """Each goes up until its dose is too much, or else down until it no longer is."""
+        """Each goes up for as long as it may rise, or else down until it is not too much."""
         self._try(arms)
         heading = {arm: 1 if self._may_rise(arm) else -1 for arm in arms}
         while True:
@@ -267,8 +267,8 @@ class Finals:
     def _is_as_good(self, stronger: Arm, arm: Arm) -> bool:
         """If it does no more harm, then showing a little less is most likely chance."""
         loses_more = (self._found[stronger].lost or 0) > (self._found[arm].lost or 0)
-        is_near = self._gain(stronger) >= self._gain(arm) - CONFIRMED_WITHIN
-        return self._shows(arm) and is_near and self._is_harmless(stronger) and not loses_more
+        shows_alike = self._gain(stronger) >= self._gain(arm) - CONFIRMED_WITHIN
+        return self._shows(arm) and shows_alike and self._is_harmless(stronger) and not loses_more
 
     def _merit(self, arm: Arm) -> tuple[float, ...]:
         """The safe one that shows most, or else the most to be hoped for, or the race's first."""

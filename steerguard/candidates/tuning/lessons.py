@@ -10,8 +10,8 @@ from steerguard.engine.text import Codec, Row
 from steerguard.evaluation.keeps import names_answer
 from steerguard.tasks import Item
 
-# Each token of a kept answer is taught to lead its nearest rival by this many nats. One that barely
-# leads would flip at the least push, so it is not enough to leave it as it is.
+# Each token of a kept answer is taught to lead its nearest rival by this many nats, before cooling.
+# One that barely leads would flip at the least push, so it is not enough to leave it as it is.
 FIRM_LEAD = 2.0
 # A word that a reply has used already loses this many nats. A vector that raises a word would
 # otherwise raise it again and again. A repeat of which the teacher is sure still leads.
