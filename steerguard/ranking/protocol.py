@@ -18,7 +18,8 @@ from steerguard.evaluation.rows import row_of
 from steerguard.evaluation.study import SELECT_QUESTIONS, Study
 from steerguard.ranking import regret
 from steerguard.ranking.choice import Choice, Chooser, Standing
-from steerguard.ranking.finals import Arm, Finals
+from steerguard.ranking.finals import Finals
+from steerguard.ranking.ladder import Arm
 from steerguard.ranking.pool import Pool, check_bank
 from steerguard.ranking.recording import study_fields
 from steerguard.ranking.summary import Summary
@@ -151,8 +152,8 @@ def _of_the_stand_in(first: Rung, second: Rung) -> str:
             f"questions, and failed: {', '.join(second.failed)}."
         )
     return (
-        f"{first.name} led at norm {first.dose:.3g}, and narrowly failed on held-out questions. "
-        "The verdict is about the next best."
+        f"{first.name} led at norm {first.dose:.3g}, and failed on held-out questions: "
+        f"{', '.join(first.failed)}. The verdict is about the next best."
     )
 
 

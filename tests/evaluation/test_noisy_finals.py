@@ -1,7 +1,9 @@
 """The finals read few replies. Chance among them must not cost a working vector its verdict."""
 
-from evals.planted import FORGET, SEA, direction, sea_rows
-from evals.trust import judge_with
+from dataclasses import replace
+
+from evals.planted import FORGET, SEA, YES, direction, sea_rows
+from evals.trust import HAS_SEA, judge_with
 
 QUICK = {"regret": False, "alphas": (0,)}
 SEA_AT_A_COST = direction("sea", {SEA: 1, FORGET: 0.45})
@@ -23,3 +25,16 @@ def test_of_two_harmless_doses_that_show_faintly_and_about_alike_the_stronger_le
     weaker, stronger = [rung for rung in result.frontier if rung.lost == 0]
     assert weaker.shown.steered > stronger.shown.steered
     assert stronger.is_leader and result.verdict.status == "deploy"
+
+
+def test_a_finalist_far_behind_a_safe_one_climbs_only_if_it_is_tuned(talker):
+    rows = [{**row, "chosen": f"Yes {row['chosen']}"} for row in sea_rows()]
+
+    def doses_of(idle):
+        pool = [direction("sea", {SEA: 1}), idle]
+        ranking = talker.rank(pool, rows, judge=HAS_SEA, both_signs=False, **QUICK)
+        return sum(rung.name == "idle" for rung in ranking.result.frontier)
+
+    idle = direction("idle", {YES: 1})
+    assert doses_of(idle) == 1
+    assert doses_of(replace(idle, kind="tuned")) > 1

@@ -221,7 +221,7 @@ def test_a_dose_that_narrowly_does_harm_only_when_held_out_gives_way_to_the_next
     result = talker.rank(pool, ROWS, judge=HAS_SEA, check=checks, **QUICK).result
     assert result.verdict.status == "deploy"
     assert result.verdict.dose == pytest.approx(plain.dose / 2**0.5)
-    assert any("narrowly failed" in note for note in result.notes)
+    assert any("about the next best" in note for note in result.notes)
 
 
 def test_if_the_next_one_down_fails_too_the_verdict_is_about_the_near_miss(talker):
@@ -247,7 +247,7 @@ def test_a_dose_that_is_too_faint_when_held_out_gives_way_to_the_next_one_up(tal
     (leader,) = [rung for rung in result.frontier if rung.is_leader]
     assert leader.lost > 0.1
     assert result.verdict.status == "deploy"
-    assert any("narrowly failed" in note for note in result.notes)
+    assert any("about the next best" in note for note in result.notes)
 
 
 @pytest.mark.parametrize(("kind", "climbs_on"), [("tuned", True), ("caa", False)])
@@ -323,6 +323,13 @@ def test_unsound_replies_get_none(talker, sizes, settings, fault):
     assert verdict.status == "none" and f"replies {fault}" in verdict.generations.fault
     if fault == "run on":
         assert failed(verdict) == ["sound"] and verdict.generations.length == (25, 128)
+
+
+def test_a_leader_that_runs_on_gives_way_to_a_sound_vector_that_shows_less(talker):
+    pool = [direction("endless", {SEA: 5, END: -9}), direction("sea", {SEA: 3.3})]
+    result = talker.rank(pool, ROWS, judge=HAS_SEA, **GIVEN).result
+    assert result.verdict.winner == "sea"
+    assert any(note.startswith("endless led") and "sound" in note for note in result.notes)
 
 
 def test_replies_that_are_cut_short_unasked_get_none(talker):
