@@ -48,17 +48,24 @@ class Sampler:
         return torch.stack([tokens.float(), probabilities], dim=1)
 
     def noised(self, logits: torch.Tensor, live: Sequence[int]) -> torch.Tensor:
-        """One step's `logits` [line, vocabulary], of which the largest is now a sample."""
+        """One step's `logits` [line, vocabulary], of which the largest is now a sample.
+
+        They are overwritten, since fresh memory of that size costs more than the noise does.
+        """
         temperature = self.request["temperature"]
         if not temperature:
             return logits
-        device = logits.device
-        seeds = [self.lines[line]["seed"] for line in live]
-        noise = {}
-        for seed in dict.fromkeys(seeds):
+        logits = logits.float()
+        rows_by_seed: dict[int, list[int]] = {}
+        for row, line in enumerate(live):
+            rows_by_seed.setdefault(self.lines[line]["seed"], []).append(row)
+        for seed, rows in rows_by_seed.items():
             if seed not in self.streams:
-                self.streams[seed] = torch.Generator(device).manual_seed(seed)
-            uniform = torch.rand(logits.shape[1], generator=self.streams[seed], device=device)
-            noise[seed] = uniform.log_().neg_().log_().neg_()
-        gumbel = torch.stack([noise[seed] for seed in seeds])
-        return gumbel.add_(logits.float() / temperature)
+                self.streams[seed] = torch.Generator(logits.device).manual_seed(seed)
+            uniform = torch.rand(
+                logits.shape[1], generator=self.streams[seed], device=logits.device
+            )
+            negated_gumbel = uniform.log_().neg_().log_()
+            for row in rows:
+                logits[row].sub_(negated_gumbel, alpha=temperature)
+        return logits
