@@ -30,6 +30,7 @@ from steerguard.engine.backend import (
     log,
 )
 from steerguard.engine.caching import branching, stepping
+from steerguard.engine.caching.memory import PromptMemory
 from steerguard.engine.caching.tree import TreeCache
 from steerguard.engine.cpu import attention, decoding, linear
 from steerguard.engine.cpu.head import fused_head
@@ -196,6 +197,10 @@ class LocalRunner(Runner):
     def _budget(self) -> Budget:
         return self._prepared.budget()
 
+    @cached_property
+    def _prompt_memory(self) -> PromptMemory:
+        return PromptMemory(self._budget["cache_tokens"], self._prepared.device)
+
     @property
     def dtype(self) -> torch.dtype:
         return self.backend.model.dtype
@@ -220,8 +225,9 @@ class LocalRunner(Runner):
             yield self._run_within_memory(job, request)
 
     def _run_within_memory(self, job: Job[Request, Outcome], request: Request) -> Outcome:
-        layout = self.findings.layout
+        layout = self.findings.layout.copy()
         while True:
+            layout["prompt_memory"] = self._prompt_memory
             try:
                 return self._prepared.run(job, layout, request, self._budget)
             except (RuntimeError, MemoryError) as error:
@@ -232,6 +238,7 @@ class LocalRunner(Runner):
                     raise MemoryError(message) from None
             # Out here, where the traceback no longer holds the failed pass.
             self._budget = halved(self._budget)
+            del self._prompt_memory, layout["prompt_memory"]
             gc.collect()
             torch.cuda.empty_cache()
 

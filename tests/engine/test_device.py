@@ -79,7 +79,7 @@ class Traffic(TorchFunctionMode):
         return result
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def session():
     model = tiny.model("gemma3", vocab_size=VOCABULARY)
     for buffer in model.buffers():

@@ -46,7 +46,7 @@ class TreeBatch:
         tree = TokenTree([{"prompt": tokens, "answers": ()} for tokens in prompts], forward.layout)
         pool = TreeCache(forward, tree, size)
         cells = {(owner, prompts[prompt]) for owner, prompt in readers}
-        pool.fill(tree.prompt_copies(cells, edits_prompt=True))
+        pool.read_prompts(tree.prompt_copies(cells, edits_prompt=True))
 
         paths = {
             (owner, row): [pool.columns[owner, node] for node in tree.prompts[row]]

@@ -8,9 +8,11 @@ from steerguard.engine.caching.layers import PooledKVLayer, cache_inputs, cache_
 from steerguard.engine.jobs.families import split_evenly
 from steerguard.engine.jobs.forward import Fork, Forward, Pass
 from steerguard.engine.jobs.tree import NO_PARENT, Copy, TokenTree
+from steerguard.engine.jobs.types import SHARED
 
 # It holds zeros, for padding.
 EMPTY_COLUMN = 0
+FIRST_COLUMN = 1
 
 
 class TreeCache:
@@ -23,26 +25,34 @@ class TreeCache:
         self.columns: dict[Copy, int] = {}
         self.layers: list[PooledKVLayer] = []
 
-    def fill(
-        self,
-        copies: list[Copy],
-        fork: Fork | None = None,
-        record: Sequence[int] = (),
-        all_blocks: bool = True,
-    ) -> dict[int, torch.Tensor]:
-        """Read `copies`, ancestors first. Returns their states [1, copy, d] at the `record` layers.
+    def read_prompts(self, copies: list[Copy], fork: Fork | None = None) -> None:
+        """Of the sorted `copies` of prompt tokens, those that the call remembers cost nothing."""
+        memory = self._forward.layout.get("prompt_memory")
+        if memory is None:
+            self._make_room(copies)
+            self._read(copies, fork)
+            return
+        prefixes = self._prefixes([copy for copy in copies if copy[0] == SHARED])
+        known = {copy: prefix for copy, prefix in prefixes.items() if prefix in memory}
+        new = [copy for copy in copies if copy not in known]
+        self._make_room([*known, *new])
+        if known:
+            pools = memory.recall(list(known.values()), FIRST_COLUMN + len(copies), FIRST_COLUMN)
+            for layer, pool in zip(self.layers, pools, strict=True):
+                layer.pool = pool
+        self._read(new, fork)
+        # Shared copies sort first, so the new ones among them follow the known ones.
+        learnt = [prefixes[copy] for copy in new if copy in prefixes]
+        memory.keep(learnt, [layer.pool for layer in self.layers], FIRST_COLUMN + len(known))
+
+    def read_all(self, record: Sequence[int], all_blocks: bool) -> dict[int, torch.Tensor]:
+        """Every node, unedited. Returns their states [1, node, d] at the `record` layers.
 
         Without `all_blocks`, nothing above those layers is computed.
         """
-        self.columns = {copy: column for column, copy in enumerate(copies, EMPTY_COLUMN + 1)}
-        self.layers = [PooledKVLayer(len(copies) + 1) for _ in self._forward.blocks]
-        states = []
-        for chunk in split_evenly(copies, self._size):
-            filled = slice(self.columns[chunk[0]], self.columns[chunk[-1]] + 1)
-            plan = self.lay_out(chunk, self._earlier_ancestors(chunk), fork, filled)
-            plan.record = record
-            plan.fills_cache = all_blocks
-            states.append(self._forward.run(plan).states)
+        copies = self._tree.shared_copies()
+        self._make_room(copies)
+        states = self._read(copies, None, record, all_blocks)
         return {layer: torch.cat([part[layer] for part in states], dim=1) for layer in record}
 
     def lay_out(
@@ -62,6 +72,34 @@ class TreeCache:
         plan = self._tree.lay_out(copies, cached, fork)
         plan.inputs.update(cache_inputs(self._forward, cache_of(self.layers)))
         return plan
+
+    def _make_room(self, copies: list[Copy]) -> None:
+        self.columns = {copy: column for column, copy in enumerate(copies, FIRST_COLUMN)}
+        self.layers = [PooledKVLayer(FIRST_COLUMN + len(copies)) for _ in self._forward.blocks]
+
+    def _read(
+        self,
+        copies: list[Copy],
+        fork: Fork | None,
+        record: Sequence[int] = (),
+        all_blocks: bool = True,
+    ) -> list[dict[int, torch.Tensor]]:
+        """Each pass's states. The `copies` have one run of columns, with ancestors first."""
+        states = []
+        for chunk in split_evenly(copies, self._size):
+            filled = slice(self.columns[chunk[0]], self.columns[chunk[-1]] + 1)
+            plan = self.lay_out(chunk, self._earlier_ancestors(chunk), fork, filled)
+            plan.record = record
+            plan.fills_cache = all_blocks
+            states.append(self._forward.run(plan).states)
+        return states
+
+    def _prefixes(self, shared: list[Copy]) -> dict[Copy, int]:
+        """For each copy, a hash of its token and all before it. Ancestors come first."""
+        by_node = {NO_PARENT: 0}
+        for _, node in shared:
+            by_node[node] = hash((by_node[self._tree.parents[node]], self._tree.tokens[node]))
+        return {copy: by_node[copy[1]] for copy in shared}
 
     def _earlier_ancestors(self, chunk: list[Copy]) -> list[Copy]:
         inside = set(chunk)

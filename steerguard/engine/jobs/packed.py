@@ -15,10 +15,13 @@ from steerguard.engine.jobs.families import Family, families_of, split_into_pass
 from steerguard.engine.jobs.forward import Fork, Forward, Pass
 from steerguard.engine.jobs.readers import Reader, Reading
 from steerguard.engine.jobs.tree import Copy, TokenTree, group_rows
-from steerguard.engine.jobs.types import Cell, ScoreRequest
+from steerguard.engine.jobs.types import SHARED, Cell, ScoreRequest
 
 # A prompt longer than this share of a pass is worth caching, since every pass would repeat it.
 LONG_PROMPT_SHARE = 1 / 8
+# So are prompts of this many tokens in all, since the call may meet them again. Fewer would not pay
+# for a pass of their own.
+FEWEST_CACHED = 128
 
 
 def score(forward: Forward, request: ScoreRequest, size: int, reader: Reader) -> None:
@@ -61,25 +64,57 @@ class TreeScorer:
 
     def score(self, cells: list[Cell]) -> None:
         families = families_of(self.forward, cells)
-        layers = sorted({family.fork_layer for family in families if family.fork_layer >= 0})
-        # Cached prompts also stay out of a backward pass.
-        if not (self.make_cache and (is_long(self.tree, self.size) or self.reader.differentiates)):
-            states = unedited_states(self.forward, self.tree, layers)
-        elif self.reader.differentiates and len(cells) == len(self.tree.paths):
-            states = {}  # with one edit for each row, there is no reply to share
-            self._cache_prompts([cell for f in families if not f.edits_prompt for cell in f.cells])
-        else:
-            self.shared_cache = self.make_cache(self.forward, self.tree, self.size)
-            states = self.shared_cache.fill(self.tree.shared_copies(), record=layers)
+        states = self._prepare(families)
         for family in families:
             layer = family.fork_layer
             self._score_family(family, Fork(layer, states[layer]) if layer in states else None)
 
-    def _cache_prompts(self, cells: list[Cell]) -> None:
-        copies = self.tree.prompt_copies(cells, edits_prompt=False)
+    def _prepare(self, families: list[Family]) -> dict[int, torch.Tensor]:
+        """Cache the prompts if that pays. Returns the states [1, node, d] to fork from."""
+        layers = sorted({family.fork_layer for family in families if family.fork_layer >= 0})
+        if not self.make_cache:
+            return unedited_states(self.forward, self.tree, layers)
+        on_shared = [cell for f in families if not f.edits_prompt for cell in f.cells]
+        prompts = self.tree.prompt_copies(on_shared, edits_prompt=False)
+        differentiates = self.reader.differentiates
+        if differentiates and sum(len(f.cells) for f in families) == len(self.tree.paths):
+            self._cache_prompts(prompts)
+            return {}  # with one edit for each row, there is no reply to share
+
+        # Cached prompts also stay out of a backward pass.
+        needs_cache = differentiates or is_long(self.tree, self.size)
+        edits_prompt = any(family.edits_prompt for family in families)
+        if prompts and not edits_prompt and (needs_cache or len(prompts) >= FEWEST_CACHED):
+            self._cache_prompts(prompts)
+            return self._reply_states(layers)
+        if not needs_cache:
+            return unedited_states(self.forward, self.tree, layers)
+        self.shared_cache = self.make_cache(self.forward, self.tree, self.size)
+        return self.shared_cache.read_all(layers, all_blocks=True)
+
+    def _cache_prompts(self, copies: list[Copy]) -> None:
         if copies and self.make_cache:
             self.shared_cache = self.make_cache(self.forward, self.tree, self.size)
-            self.shared_cache.fill(copies)
+            self.shared_cache.read_prompts(copies)
+
+    def _reply_states(self, layers: list[int]) -> dict[int, torch.Tensor]:
+        """As `unedited_states`, after cached prompts. Those of the prompts' nodes are zero."""
+        if not layers:
+            return {}
+        unedited = Family(layers[-1], edits_prompt=False)
+        unedited.cells = [(SHARED, row) for row in range(len(self.tree.paths))]
+        states: dict[int, torch.Tensor] = {}
+        for cells in split_into_passes(self.tree, unedited, self.size, cached=True):
+            replies = self.tree.reply_copies(cells)
+            prompts = self.tree.prompt_copies(cells, edits_prompt=False)
+            plan = self.shared_cache.lay_out(replies, prompts, None)
+            plan.record = layers
+            nodes = torch.tensor([node for _, node in replies])
+            for layer, state in self.forward.run(plan).states.items():
+                if layer not in states:
+                    states[layer] = state.new_zeros(1, len(self.tree.parents), state.shape[2])
+                states[layer][:, nodes.to(state.device)] = state
+        return states
 
     def _score_family(self, family: Family, fork: Fork | None) -> None:
         cached = self.shared_cache is not None
@@ -103,7 +138,7 @@ class TreeScorer:
             plan = self.tree.lay_out(prompts + replies, fork=fork)
         elif family.edits_prompt and self.make_cache:
             own_cache = self.make_cache(self.forward, self.tree, self.size)
-            own_cache.fill(prompts, fork=fork)
+            own_cache.read_prompts(prompts, fork=fork)
             plan = own_cache.lay_out(replies, prompts, fork)
         else:
             plan = self.shared_cache.lay_out(replies, prompts, fork)

@@ -47,8 +47,7 @@ def _from_tree(
     tree = TokenTree(rows, forward.layout, whole=True)
     make_cache = forward.layout.get("tree_cache")
     if make_cache and len(tree.parents) > size:
-        cache = make_cache(forward, tree, size)
-        states = cache.fill(tree.shared_copies(), record=layers, all_blocks=False)
+        states = make_cache(forward, tree, size).read_all(layers, all_blocks=False)
     else:
         states = unedited_states(forward, tree, layers)
     paths = [path for (path,) in tree.paths]

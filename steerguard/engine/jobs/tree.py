@@ -35,6 +35,7 @@ class TokenTree:
         for row in rows:
             self._add_row(row, whole)
         _, tokens, steps = zip(*self._nodes, strict=True) if self._nodes else ((), (), ())
+        self.tokens: Sequence[int] = tokens
         self.steps = torch.tensor(steps, dtype=torch.long)
         table = torch.tensor([tokens, steps, *self._places()], dtype=torch.long)
         self._table = table.to(layout["device"])

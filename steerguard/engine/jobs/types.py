@@ -43,9 +43,11 @@ class ModelLayout(TypedDict):
     windows: dict[str, int | None]
     # The last block that a pass may skip to, or -1. Later ones need more than the state.
     last_fork: int
-    # Only a local model has these: a faster `Head`, and the class `caching.tree.TreeCache`.
+    # Only a local model has these: a faster `Head`, the class `caching.tree.TreeCache`, and the
+    # call's `caching.memory.PromptMemory`.
     fused_head: NotRequired[Any]
     tree_cache: NotRequired[Any]
+    prompt_memory: NotRequired[Any]
     # Where decoding can hold its rows' common prefix once: the copies of tokens that it must spare.
     fewest_spared: NotRequired[int]
 
