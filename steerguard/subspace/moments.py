@@ -78,7 +78,7 @@ def task_moments(tasks: Mapping[str, States]) -> dict[str, Moments]:
 
 def variances_along(moments: Moments, directions: torch.Tensor) -> torch.Tensor:
     """qᵀCq for each column q of `directions` [d, k]. Symmetry halves the products."""
-    q = directions.double()
+    q = directions.to(moments.scatter.dtype)
     total = q.new_zeros(q.shape[1])
     for start in range(0, len(q), STRIP_ROWS):
         end = start + STRIP_ROWS

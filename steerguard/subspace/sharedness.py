@@ -73,16 +73,19 @@ class Sharedness:
 
 
 def scrambled(tasks: Mapping[str, Moments], draws: int, seed: int) -> Iterator[Spectrum]:
-    """Refits after each task's coordinates got their own random signed permutation."""
+    """Refits after each task's coordinates got their own random signed permutation.
+
+    They are only counted, so they are in float32, which is twice as fast.
+    """
+    scatters = {name: moments.scatter.float() for name, moments in tasks.items()}
     generator = torch.Generator().manual_seed(seed)
     for _ in range(draws):
         mixed = {}
         for name, moments in tasks.items():
             order = torch.randperm(len(moments.mean), generator=generator)
             signs = torch.randint(2, order.shape, generator=generator) * 2.0 - 1
-            permuted = moments.scatter.index_select(0, order).gather(
-                1, order.expand(len(order), -1)
-            )
+            rows = scatters[name].index_select(0, order)
+            permuted = rows.gather(1, order.expand(len(order), -1))
             scatter = permuted.mul_(signs).mul_(signs[:, None])
             mixed[name] = Moments(moments.count, moments.mean, scatter)
         yield Spectrum(mixed)
