@@ -20,8 +20,14 @@ REPLY_TOKENS = 36
 TEMPERATURE = 0.7
 # Stricter than the check of soundness, since a pupil drifts further than its teacher does.
 LEAST_RELEVANCE = 4.0
-# A reply that shares this many words in a row with the instruction says it back.
+# A reply says the instruction back if it shares this many words in a row, among them the first one
+# or one of these. Other words may be its subject, such as "the Golden Gate Bridge".
 PARROTED_WORDS = 3
+ORDERING_WORDS = frozenset(
+    {"you", "your", "user", "reply", "replies", "answer", "response", "tone", "style", "language"}
+)
+# A teacher with a smaller share of sound replies is also tried more gently.
+MOSTLY_SOUND = 0.5
 # Replies from each teacher, before one is chosen.
 TRIAL = 16
 # Added to the seed, so that the finals don't meet the noise that was learnt from.
@@ -41,7 +47,7 @@ class Audition:
     def __init__(self, session: Session, doser: Doser, instruction: str | None, seed: int) -> None:
         self._session = session
         self._doser = doser
-        self._parroted = _phrases(instruction or "")
+        self._parroted = _orders(instruction or "")
         self._seed = seed + OWN_NOISE
 
     def attempts(
@@ -57,6 +63,14 @@ class Audition:
         lines = [Line(BASELINE, prompt, self._seed) for prompt in prompts]
         replies = self._session.generate(lines, REPLY_TOKENS, TEMPERATURE)
         return list(map(Said, items, map(self._session.codec.text, replies)))
+
+    def with_gentler(self, teachers: Sequence[Teacher], items: Sequence[Item]) -> list[Teacher]:
+        """What a small model needs before it heeds an instruction is too much for a larger one."""
+        trials = zip(teachers, self.attempts(teachers, items[:TRIAL]), strict=True)
+        harsh = [
+            teacher for teacher, tried in trials if are_good(tried, None).mean() < MOSTLY_SOUND
+        ]
+        return [*teachers, *(teacher.gentler() for teacher in harsh)]
 
     def ranked(
         self, teachers: Sequence[Teacher], items: Sequence[Item], judged: Judged | None
@@ -129,6 +143,12 @@ def _echoes(reply: str, item: Item) -> bool:
     """Whether it only says the request again."""
     words = set(_words(reply))
     return len(words) > PARROTED_WORDS and len(words - set(_words(item.prompt.text))) <= 1
+
+
+def _orders(instruction: str) -> set[tuple[str, ...]]:
+    """Those of its phrases that a reply could only have from parroting."""
+    ordering = ORDERING_WORDS.union(_words(instruction)[:1])
+    return {phrase for phrase in _phrases(instruction) if not ordering.isdisjoint(phrase)}
 
 
 def _words(text: str) -> list[str]:

@@ -34,7 +34,7 @@ def written_pairs(tuner: Tuner, prompts: Task, judge: Judge | None) -> Task:
     session = tuner.session
     settings = tuner.settings
     sentence = settings.instruction or ""
-    audition = Audition(session, tuner.doser, sentence, settings.seed)
+    audition = tuner.audition
     teachers = teachers_of_instruction(tuner, usual_layers(session.shape))
     first = tuner.items[:FIRST_PROMPTS]
     with session.stage("Trying the sentence"):

@@ -71,7 +71,8 @@ def teachers_of_instruction(tuner: Tuner, layers: Sequence[int]) -> list[Teacher
         return []
     prompts = [item.prompt for item in tuner.items[:SHIFT_PROMPTS]]
     with tuner.session.stage("Reading the instruction"):
-        return instruction_teachers(tuner.session, tuner.doser, prompts, instruction, layers)
+        teachers = instruction_teachers(tuner.session, tuner.doser, prompts, instruction, layers)
+        return tuner.audition.with_gentler(teachers, tuner.items)
 
 
 def _teachers_of_pairs(tuner: Tuner, task: Task, layers: Sequence[int]) -> list[Teacher]:

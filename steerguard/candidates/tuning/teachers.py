@@ -1,7 +1,7 @@
 """The ways of getting a behaviour out of the model that a tuned vector can learn from."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -21,6 +21,8 @@ BACKING = 0.1
 ROUGHLY = 0.25
 # A small model heeds its system prompt far less than its user, so that needs more guidance.
 GUIDANCE: dict[Placement, float] = {"user's turn": 1.0, "system prompt": 3.0}
+# A gentler teacher's share of the vector, and of the instruction's effect, which is 1 + guidance.
+GENTLER_VECTOR, GENTLER_INSTRUCTION = 0.7, 0.5
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,14 @@ class Teacher:
 
     def told(self, prompt: Prompt) -> Prompt:
         return placed(prompt, self.instruction, self.placement) if self.instruction else prompt
+
+    def gentler(self) -> "Teacher":
+        return replace(
+            self,
+            name=f"{self.name}, gently",
+            vector=self.vector * GENTLER_VECTOR if self.vector else None,
+            guidance=max(GENTLER_INSTRUCTION * (1 + self.guidance) - 1, 0.0),
+        )
 
 
 def vector_teachers(

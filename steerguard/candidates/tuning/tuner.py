@@ -78,6 +78,10 @@ class Tuner:
         brief.check(session)
         return cls.of(Study(session, brief), doser)
 
+    @property
+    def audition(self) -> Audition:
+        return Audition(self.session, self.doser, self.settings.instruction, self.settings.seed)
+
     def tune(self, name: str, teachers: Sequence[Teacher], layers: Sequence[int]) -> SteeringVector:
         """From the best of `teachers`. Raises `GradientsUnavailable` or `NoLessons`."""
         if refusal := self.session.runner.refusal_of_gradients():
@@ -101,7 +105,7 @@ class Tuner:
 
     def _lessons(self, teachers: Sequence[Teacher]) -> tuple[Teacher, list[Lesson]]:
         """Good replies come first. A sound one without the behaviour still has its forecast."""
-        audition = Audition(self.session, self.doser, self.settings.instruction, self.settings.seed)
+        audition = self.audition
         teacher, _ = audition.ranked(teachers, self.items, self.judged)[0]
         attempts: list[Attempt] = []
         for turn in range(math.ceil(WRITTEN / len(self.items))):
