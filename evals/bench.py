@@ -189,12 +189,12 @@ def tuning(guard: SteerGuard) -> Rows:
     )
     ours = seconds(descend) / descent.STEPS
 
-    # Each distinct prompt token is read once. A reply goes up through all blocks and the head, and
-    # back down to the lowest steered one.
+    # Each distinct prompt token is read once, for all the steps. A reply goes up through all blocks
+    # and the head, and back down to the lowest steered one.
     counter = Counter.of(guard.model)
     rows = [lesson.row for lesson in wanted + kept]
     beginnings = {row.prompt[:end] for row in rows for end in range(1, len(row.prompt))}
-    operations = counter.reading(len(beginnings))
+    operations = counter.reading(len(beginnings)) / descent.STEPS
     for prompt, (reply,) in rows:
         operations += counter.answering(len(reply), -1, len(prompt))
         operations += counter.answering(len(reply), layers[0], len(prompt))

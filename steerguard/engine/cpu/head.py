@@ -1,4 +1,4 @@
-"""A head for the CPU that never holds a pass's logits: each tile is summed while in cache."""
+"""A head for the CPU that holds few logits at once: each tile is summed while in cache."""
 
 import math
 from typing import Any
@@ -12,6 +12,9 @@ from steerguard.engine.jobs.heads import Head
 TILE = 1024
 # Answer tokens picked at once. A row may have thousands of answers.
 PICKS = 4096
+# Places whose whole logits are held at once. Enough for quick products, and few enough that the
+# allocator uses their memory again.
+TAUGHT_PLACES = 112
 
 
 class FusedHead(Head):
@@ -40,6 +43,22 @@ class FusedHead(Head):
         self, outputs: torch.Tensor, references: torch.Tensor, matches: torch.Tensor
     ) -> torch.Tensor:
         return self._log_sums(outputs, (outputs * references[matches]).sum(-1))
+
+    @torch.no_grad()
+    def teacher_slope(
+        self,
+        outputs: torch.Tensor,
+        tokens: torch.Tensor,
+        wanted: torch.Tensor,
+        weights: torch.Tensor,
+    ) -> torch.Tensor:
+        count = math.ceil(len(outputs) / TAUGHT_PLACES)
+        parts = (tensor.tensor_split(count) for tensor in (outputs, tokens, wanted, weights))
+        slopes = []
+        for states, *lesson in zip(*parts, strict=True):
+            at_logits = super().teacher_slope(linear.product(states, self._weight), *lesson)
+            slopes.append(linear.product(at_logits, self._weight.T))
+        return torch.cat(slopes)
 
     def _log_sums(self, states: torch.Tensor, base: torch.Tensor) -> torch.Tensor:
         """log Σ exp(logit - base), in float64.

@@ -14,8 +14,6 @@ from steerguard.engine.jobs.types import Budget, GradientRequest, ModelLayout, T
 
 # A pass that keeps its activations takes several times the memory of one that doesn't.
 PASS_DIVISOR = 4
-# A smaller sum of probabilities is rounding.
-LEAST_MASS = 1e-12
 
 
 def gradient(
@@ -23,12 +21,14 @@ def gradient(
 ) -> dict[int, torch.Tensor]:
     """By layer, each edit's gradient as [draw, edit, d]. It is zero where an edit adds nothing."""
     with torch.inference_mode(False), torch.enable_grad():
-        forward = Forward(model, layout, request["edits"])
+        # The other objectives are differentiated through the logits.
+        head = (request["objective"] == "teacher" and layout.get("fused_head")) or Head()
+        forward = Forward(model, layout, request["edits"], head.reads_states)
         shifts = {}
         for layer, table in forward.editor.tables.items():
             if table["shifts"] is not None:
                 shifts[layer] = table["shifts"] = table["shifts"].clone().requires_grad_()
-        reader = GradientReader(request, list(shifts.values()))
+        reader = GradientReader(request, head, list(shifts.values()))
         size = max(budget["pass_tokens"] // PASS_DIVISOR, 1)
         request["scorer"](forward, request, size, reader)
     totals = torch.cat(reader.totals, dim=1).cpu().split([len(rows) for rows in shifts.values()], 1)
@@ -44,11 +44,12 @@ class GradientReader(Reader):
 
     differentiates = True
 
-    def __init__(self, request: GradientRequest, shifts: list[torch.Tensor]) -> None:
+    def __init__(self, request: GradientRequest, head: Head, shifts: list[torch.Tensor]) -> None:
+        self.head = head
         self.request = request
         self.shifts = shifts
         kind = CrossEntropyReader if request["objective"] == "kl" else Reader
-        self.values = kind(request, Head())
+        self.values = kind(request, head)
         self.totals = [rows.new_zeros(request["draws"], *rows.shape) for rows in shifts]
         self.noise = torch.Generator(shifts[0].device).manual_seed(request["seed"])
 
@@ -69,23 +70,14 @@ class GradientReader(Reader):
     def _take_teacher(
         self, outputs: torch.Tensor, readings: list[Reading], weights: torch.Tensor
     ) -> None:
-        """The KL's gradient at the logits is the model's distribution less the teacher's.
-
-        What a forecast leaves over is shared among the other tokens as the model shares it.
-        """
         forecasts = [self.request["forecasts"][reading.row] for reading in readings]
         tokens, wanted = torch.cat(forecasts, dim=1).to(outputs.device)
         places = places_of(readings)
         # Indexing would copy the logits, and again their gradient.
         is_in_order = torch.equal(places, torch.arange(len(outputs)))
-        logits = outputs if is_in_order else outputs[places.to(outputs.device)]
-        slope = logits.detach().softmax(-1, dtype=torch.float32)
-        listed = slope.gather(1, tokens.long())
-        slope.scatter_(1, tokens.long(), 0.0)
-        left_over = (1 - wanted.sum(1)).clamp(min=0) / slope.sum(1).clamp(min=LEAST_MASS)
-        slope *= (weights * (1 - left_over))[:, None]
-        slope.scatter_(1, tokens.long(), (listed - wanted) * weights[:, None])
-        self._add(0, logits, slope.to(outputs.dtype))
+        taught = outputs if is_in_order else outputs[places.to(outputs.device)]
+        slope = self.head.teacher_slope(taught.detach(), tokens.long(), wanted, weights)
+        self._add(0, taught, slope.to(outputs.dtype))
 
     def _take_fisher(self, logits: torch.Tensor, weights: torch.Tensor) -> None:
         """Pull back random vectors whose covariance is the softmax's Hessian, diag(p) - ppᵀ.

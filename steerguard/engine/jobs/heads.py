@@ -9,6 +9,8 @@ CPU_PLACES = 16
 GPU_PLACES = 1024
 # An unused token may have a logit of -inf. This is as impossible, and gives 0 when weighed by 0.
 IMPOSSIBLE = -1e30
+# A smaller sum of probabilities is rounding.
+LEAST_MASS = 1e-12
 
 
 class Head:
@@ -47,6 +49,25 @@ class Head:
             log_q = logits.log_softmax(-1, dtype=torch.float32).clamp(min=IMPOSSIBLE)
             entropies.append(-(references[rows] * log_q).sum(-1))
         return torch.cat(entropies)
+
+    def teacher_slope(
+        self,
+        outputs: torch.Tensor,
+        tokens: torch.Tensor,
+        wanted: torch.Tensor,
+        weights: torch.Tensor,
+    ) -> torch.Tensor:
+        """The gradient at `outputs` of each place's KL from its forecast, times its weight.
+
+        At the logits that is the model's distribution less the teacher's, which has the `wanted`
+        probabilities for `tokens` [place, k], and shares what is left over as the model does.
+        """
+        slope = outputs.softmax(-1, dtype=torch.float32)
+        listed = slope.gather(1, tokens)
+        slope.scatter_(1, tokens, 0.0)
+        left_over = (1 - wanted.sum(1)).clamp(min=0) / slope.sum(1).clamp(min=LEAST_MASS)
+        slope *= (weights * (1 - left_over))[:, None]
+        return slope.scatter_(1, tokens, (listed - wanted) * weights[:, None])
 
 
 def _places_at_once(outputs: torch.Tensor) -> int:
