@@ -21,9 +21,10 @@ REPLIES = 20
 # A behaviour that shows this often unsteered has about twice the variance in its gain, and so gets
 # about twice the replies.
 COMMON = 0.15
-# Contenders that climb on after their first dose, unless they gain less than this share of the
-# best one's. Others do only if these all fail.
-CLIMBERS, LEAST_OF_THE_BEST = 2, 1 / 3
+# Contenders that climb on after their first dose. Others do only if none of these proves safe.
+CLIMBERS = 2
+# An untuned climber with less than this share of the best one's gain waits with those others.
+FAR_BEHIND = 0.5
 # After an unsound leader, so many others have their long replies read, until one's are sound.
 LONG_READS = 3
 
@@ -47,12 +48,14 @@ class Finals:
         """If the best contender does harm at its dose, its other `repairs` are tried there."""
         self._order = [*contenders, *repairs]
         arms = self._by_gain(list(map(self._ladder.first, contenders)))
-        climbers = self._climbers(arms)
-        self._climb(climbers)
+        # A tuned one loses fewer answers at equal damage, so it may go further than it seems.
+        climbers = sorted(arms, key=lambda arm: not arm.is_tuned)[: self._study.cap(CLIMBERS)]
+        waiting = self._far_behind(climbers)
+        self._climb([arm for arm in climbers if arm not in waiting])
         if not self._has_a_safe_one():
             others = [arm for arm in arms if arm not in climbers and self._found[arm].shows]
-            self._try(others)
-            self._climb([arm for arm in others if self._found[arm].is_harmless])
+            self._try([*waiting, *others])
+            self._climb([*waiting, *(arm for arm in others if self._found[arm].is_harmless)])
         best = self._best()
         if self._found[best].shows and not self._has_a_safe_one():
             siblings = [repair for repair in repairs if repair.entrant == best.standing.entrant]
@@ -112,19 +115,18 @@ class Finals:
         """At equal damage they lose about as many answers, so those are not yet asked for."""
         evaluations = self._evaluated(arms)
         if self._is_free and evaluations[0].showing.unsteered.mean() >= COMMON:
-            self._questions = self._evaluator.sized(2 * self._replies)
-            evaluations = self._evaluated(arms)
+            self._questions = self._evaluator.sized(2 * self._replies)  # for those that go on
         self._note(arms, evaluations)
         return sorted(arms, key=lambda arm: -self._found[arm].share * self._found[arm].shows)
 
-    def _climbers(self, by_gain: Sequence[Arm]) -> list[Arm]:
-        """A tuned one loses fewer answers at equal damage, and so may go further than it seems."""
-        best = self._found[by_gain[0]]
-        is_clear = best.gain >= CLEAR_GAIN and not self._settings.thorough
-        least = LEAST_OF_THE_BEST * best.gain if is_clear else -math.inf
-        tuned = [arm for arm in by_gain if arm.is_tuned]
-        others = [arm for arm in by_gain if not arm.is_tuned and self._found[arm].gain >= least]
-        return [*tuned, *others][: self._study.cap(CLIMBERS)]
+    def _far_behind(self, climbers: Sequence[Arm]) -> list[Arm]:
+        """By all the replies that a climber gets."""
+        self._note(climbers, self._evaluated(climbers))
+        gains = {arm: self._found[arm].gain for arm in climbers}
+        best = max(gains.values())
+        if best <= 0 or self._settings.thorough:
+            return []
+        return [arm for arm in climbers if not arm.is_tuned and gains[arm] < FAR_BEHIND * best]
 
     def _climb(self, arms: Sequence[Arm]) -> None:
         """Each goes up for as long as it may rise, or else down for as long as it may fall."""
