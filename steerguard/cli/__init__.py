@@ -1,5 +1,7 @@
 """The command line. Commands import the library when they run, so `--help` needs no torch."""
 
+import atexit
+import gc
 import io
 import sys
 from typing import Annotated
@@ -30,6 +32,8 @@ COMMANDS = (
 )
 # These take several words, as a shell glob gives them.
 GREEDY_OPTIONS = ("--tasks", "--check")
+# New objects between two of Python's collections. Its usual 700 costs a second during imports.
+COLLECT_AFTER = 50_000
 
 app = typer.Typer(
     add_completion=False,
@@ -58,6 +62,10 @@ def _root(
 
 def main(arguments: list[str] | None = None) -> None:
     """Exit 2 for bad input or a server that can't be used, and 1 for a full disk or memory."""
+    if arguments is None:  # the process is ours
+        gc.set_threshold(COLLECT_AFTER)
+        # The last collection would go through all of torch and transformers, for two seconds.
+        atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A model's reply may not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from steerguard.core.errors import InputError
+from steerguard.engine.cpu import linear
 from steerguard.engine.loading import opening, placement
 
 BATCH = 32
@@ -32,6 +33,7 @@ class _TextModel:
         if report["missing_keys"]:  # transformers would carry on with random values
             raise InputError(f"{name} can't judge: its weights lack {min(report['missing_keys'])}")
         self._model = model.eval().to(placement(None, None)[0])
+        linear.install(self._model)
         self._lock = threading.Lock()
 
     @torch.no_grad()

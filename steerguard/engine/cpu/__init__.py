@@ -1,1 +1,1 @@
-"""Faster products, attention and head for the CPU. They are put only into a model's twin."""
+"""Faster products, attention and head for the CPU. They are never put into a user's own model."""

@@ -27,25 +27,31 @@ def attend(
     """
     rows, heads, _, width = query.shape
     # The heads that share a key are as good as so many tokens of one head.
-    grouped = query.reshape(rows, key.shape[1], -1, width)
+    grouped = query.reshape(rows, key.shape[1], -1, width) * (scale or width**-0.5)
+    # With so few queries, this order of product is quicker than the other, and than torch's kernel.
+    scores = (key @ grouped.mT).mT
     if key in prefixes:
-        scaled = grouped * (scale or width**-0.5)
-        output = _after_prefix(scaled, key, value, mask)
+        output = _after_prefix(grouped, scores, prefixes[key], value, mask)
     else:
-        output = torch.nn.functional.scaled_dot_product_attention(
-            grouped, key, value, mask, scale=scale
-        )
+        output = _weights(scores + mask) @ value
     return output.reshape(rows, 1, heads, -1)
 
 
 def _after_prefix(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor
+    query: torch.Tensor,
+    own_scores: torch.Tensor,
+    prefix: tuple[torch.Tensor, torch.Tensor],
+    value: torch.Tensor,
+    mask: torch.Tensor,
 ) -> torch.Tensor:
     """`query` is [row, head, member, width]. All rows meet the prefix in one product."""
-    prefix_key, prefix_value = (side[0] for side in prefixes[key])
+    prefix_key, prefix_value = (side[0] for side in prefix)
     length = prefix_key.shape[1]
     on_prefix = torch.einsum("rhmw,hcw->rhmc", query, prefix_key)
-    scores = torch.cat([on_prefix, query @ key.mT], dim=-1).add_(mask)
-    weights = scores.softmax(-1, dtype=torch.float32).to(value.dtype)
+    weights = _weights(torch.cat([on_prefix, own_scores], dim=-1).add_(mask))
     from_prefix = torch.einsum("rhmc,hcw->rhmw", weights[..., :length], prefix_value)
     return from_prefix + weights[..., length:] @ value
+
+
+def _weights(scores: torch.Tensor) -> torch.Tensor:
+    return scores.softmax(-1, dtype=torch.float32).to(scores.dtype)
