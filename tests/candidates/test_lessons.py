@@ -24,10 +24,21 @@ def lesson(reply, logits):
 
 def test_a_word_that_was_used_loses_three_nats_in_any_form_and_a_short_one_loses_none():
     logits = torch.randn(4, len(WORDS), generator=torch.Generator().manual_seed(0))
-    (corrected,) = less_repetitive(Codec(), [lesson((2, 0, 3, 4), logits)])
+    (corrected,) = less_repetitive(Codec(), [lesson((2, 0, 3, 4), logits)], "")
     logits[2:, :2] -= 3
     logits[3:, 3] -= 3
     torch.testing.assert_close(corrected.forecast, lesson((2, 0, 3, 4), logits).forecast)
+
+
+def test_an_instructions_leading_verb_counts_as_used_and_its_subject_does_not():
+    class Ordered(Codec):
+        def text(self, tokens):
+            return "".join([" bringing", " ocean", " the", " sea", " a", " b"][t] for t in tokens)
+
+    logits = torch.randn(2, 6, generator=torch.Generator().manual_seed(0))
+    (corrected,) = less_repetitive(Ordered(), [lesson((2, 3), logits)], "Bring the ocean in.")
+    logits[:, 0] -= 3
+    torch.testing.assert_close(corrected.forecast, lesson((2, 3), logits).forecast)
 
 
 def test_a_cooled_forecast_is_that_of_a_lower_temperature_among_the_listed_tokens():

@@ -18,6 +18,8 @@ FIRM_LEAD = 2.0
 REPEAT_PENALTY = 3.0
 # Shorter words are mostly grammar. Words that share their first letters count as one.
 SHORTEST_WORD, STEM = 4, 5
+# An instruction's vector also raises its verb. One that only leads to a subject counts as used.
+LEADING_VERBS = frozenset({"bring", "include", "incorporate", "mention", "relate", "weave"})
 # A constant vector can't tell which word its teacher will raise where. So it hedges, and its
 # replies come out as if sampled too hot. Forecasts are cooled to this temperature, to offset that.
 COOLED_TO = 0.6
@@ -40,7 +42,9 @@ def firmer(lesson: Lesson) -> Lesson:
     return _shifted(lesson, added)
 
 
-def less_repetitive(codec: Codec, lessons: list[Lesson]) -> list[Lesson]:
+def less_repetitive(codec: Codec, lessons: list[Lesson], instruction: str) -> list[Lesson]:
+    verbs = {verb[:STEM] for verb in LEADING_VERBS.intersection(instruction.casefold().split())}
+
     @functools.cache
     def stem(token: int) -> str | None:
         word = codec.text([token]).strip().casefold()
@@ -51,7 +55,7 @@ def less_repetitive(codec: Codec, lessons: list[Lesson]) -> list[Lesson]:
         tokens, probabilities = lesson.forecast
         is_repeat = []
         for step, likeliest in enumerate(tokens.long().tolist()):
-            used = set(map(stem, reply[:step])) - {None}
+            used = {*verbs, *map(stem, reply[:step])} - {None}
             is_repeat.append([stem(token) in used for token in likeliest])
         lost = probabilities * torch.tensor(is_repeat) * (1 - math.exp(-REPEAT_PENALTY))
         return _shifted(lesson, -lost)

@@ -119,7 +119,8 @@ class Tuner:
                 f"there is nothing to tune on: under {teacher.name}, only {len(lessons)} of "
                 f"{len(attempts)} replies were sound and kept to their prompts"
             )
-        varied = less_repetitive(self.session.codec, lessons[:MOST_LESSONS])
+        instruction = self.settings.instruction or ""
+        varied = less_repetitive(self.session.codec, lessons[:MOST_LESSONS], instruction)
         return teacher, list(map(cooled, varied))
 
     def _kept(self) -> list[list[Lesson]]:
