@@ -150,4 +150,4 @@ def _score_ahead(site: Site) -> None:
         asked = [asking for askings in wanted for asking in askings(site)]
         if asked:
             with study.session.stage(f"Ablating layer {site.layer}"):
-                study.battery.scorer.parts(asked)
+                study.battery.scorer.leads(asked)

@@ -15,7 +15,7 @@ from steerguard.core.stats import LEVEL, Effect, bootstrap_effect, sign_flip_p
 from steerguard.engine.text import Row
 from steerguard.evaluation.margin import MarginScorer
 from steerguard.evaluation.questions import QuestionSet
-from steerguard.evaluation.scoring import LEAD, Asking, askings
+from steerguard.evaluation.scoring import Asking, askings
 from steerguard.tasks import Item
 from steerguard.tasks.templates import BARE
 
@@ -91,7 +91,7 @@ class Battery:
     def outcome(self, arms: Arms, tasks: Sequence[str] | None = None) -> "Outcome":
         """On `tasks`, or else on those that are pooled."""
         tasks = tasks or self.pooled
-        flat = self.scorer.parts(self.askings(arms, tasks))[:, LEAD]
+        flat = self.scorer.leads(self.askings(arms, tasks))
         if not np.isfinite(flat).all():
             raise InputError("the model's output was NaN under an ablation; try --dtype float32")
         ends = np.cumsum([len(self.questions[task]) for task in tasks])

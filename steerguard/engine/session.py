@@ -109,11 +109,15 @@ class Session:
 
     def score(self, cells: Sequence[Cell]) -> list[np.ndarray]:
         """For each cell, the summed log-probability of each of its row's answers."""
-        return self._scores(cells, divergence=False)
+        return self._scores(cells, "score")
+
+    def contrasts(self, cells: Sequence[Cell]) -> list[np.ndarray]:
+        """The same up to one constant for each cell. That is enough to compare its answers."""
+        return self._scores(cells, "contrast")
 
     def divergence(self, cells: Sequence[Cell]) -> np.ndarray:
         """For each cell, KL(unedited ‖ edited) summed along its row's one answer."""
-        return np.array([kl for (kl,) in self._scores(cells, divergence=True)])
+        return np.array([kl for (kl,) in self._scores(cells, "kl")])
 
     def gradient(self, cells: Sequence[Cell], weights: Sequence[Sequence[float]]) -> Gradients:
         """Of the cells' log-probabilities, summed with a weight for each answer of each cell.
@@ -230,13 +234,13 @@ class Session:
     def _scorer_for(self, row: Row) -> work.Scorer:
         return self.plan.scorer if self.plan.allows(row.length) else "sequences"
 
-    def _scores(self, cells: Sequence[Cell], divergence: bool) -> list[np.ndarray]:
+    def _scores(self, cells: Sequence[Cell], measure: work.Measure) -> list[np.ndarray]:
         scorers = {row: self._scorer_for(row) for _, row in cells}
         order = _sharing_order(cells)
         scores: dict[int, bytes] = {}
         for scorer in sorted(set(scorers.values())):
             chosen = [index for index in order if scorers[cells[index][1]] == scorer]
-            scoring = work.Scoring(scorer, divergence)
+            scoring = work.Scoring(scorer, measure)
             values = self._scheduler.values(scoring, [cells[index] for index in chosen])
             scores.update(zip(chosen, values, strict=True))
         return [np.frombuffer(scores[index], np.float64) for index in range(len(cells))]

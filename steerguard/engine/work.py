@@ -27,12 +27,14 @@ from steerguard.engine.text import Row
 
 Unit = TypeVar("Unit")
 Scorer = Literal["packed", "branched", "sequences"]
+Measure = Literal["score", "contrast", "kl"]
 
 SCORERS: dict[Scorer, Callable[..., None]] = {
     "packed": packed.score,
     "branched": branching.score,
     "sequences": sequences.score,
 }
+MEASURES = {"score": score.log_probs, "contrast": score.contrasts, "kl": score.divergences}
 DECODERS = {
     "tree": stepping.generate_from_tree,
     "cache": stepping.generate_from_cache,
@@ -69,15 +71,15 @@ class Work(ABC, Generic[Unit, Request, Outcome]):
 class Scoring(Work[Cell, types.ScoreRequest, dict[types.Cell, list[float]]]):
     """A cell's value is its float64 scores."""
 
-    def __init__(self, scorer: Scorer, divergence: bool) -> None:
-        self.job = score.divergences if divergence else score.log_probs
+    def __init__(self, scorer: Scorer, measure: Measure) -> None:
+        self.job = MEASURES[measure]
         self._scorer = scorer
-        self._divergence = divergence
+        self._measure = measure
         self._row_key = functools.cache(digest)
 
     def key(self, unit: Cell) -> str:
         edit, row = unit
-        return f"{'kl' if self._divergence else 'score'} {edit.digest} {self._row_key(row)}"
+        return f"{self._measure} {edit.digest} {self._row_key(row)}"
 
     def costs(self, units: Sequence[Cell]) -> list[int]:
         return scoring_costs(units, self._scorer)
@@ -86,7 +88,7 @@ class Scoring(Work[Cell, types.ScoreRequest, dict[types.Cell, list[float]]]):
         return max(runner.request_tokens, PROMPT_READS * max(len(row.prompt) for _, row in units))
 
     def request(self, units: Sequence[Cell]) -> types.ScoreRequest:
-        return IndexedCells(units).request(SCORERS[self._scorer], self._divergence)
+        return IndexedCells(units).request(SCORERS[self._scorer], self._measure == "kl")
 
     def values(self, units: Sequence[Cell], outcome: dict[types.Cell, list[float]]) -> list[bytes]:
         return [np.array(outcome[cell]).tobytes() for cell in IndexedCells(units).indices]

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 
 from steerguard.core.edit import Edit
+from steerguard.engine.requests import Cell
 from steerguard.engine.session import Session
 from steerguard.engine.text import Row
 from steerguard.evaluation.questions import QuestionSet
 from steerguard.evaluation.rows import lead, row_of
 from steerguard.evaluation.scoring import (
-    LEAD,
     MATCHING,
     PARTS,
     SHOWS,
@@ -49,18 +49,21 @@ class MarginScorer(Scorer):
         self._weights = functools.cache(margin_weights)
 
     def parts(self, asked: Sequence[Asking]) -> np.ndarray:
-        cells = [(asking.edit, self.row(asking.item, asking.template)) for asking in asked]
+        cells = self._cells(asked)
         scores = self.session.score(cells)
         log_probs = np.full((len(cells), max(map(len, scores))), -np.inf)
         parts = np.empty((len(cells), len(PARTS)))
         for index, ((_, row), by_answer) in enumerate(zip(cells, scores, strict=True)):
             log_probs[index, : len(by_answer)] = by_answer
             parts[index, VALUE] = self._weights(row) @ by_answer
-        parts[:, LEAD] = lead(log_probs.T)
-        parts[:, SHOWS] = parts[:, LEAD] > 0
+        parts[:, SHOWS] = lead(log_probs.T) > 0
         parts[:, MATCHING] = np.exp(log_probs[:, 0])
         parts[:, VALID] = np.exp(log_probs).sum(1)
         return parts
+
+    def leads(self, asked: Sequence[Asking]) -> np.ndarray:
+        """Of each matching answer over its best rival. They cost less than the `parts`."""
+        return np.array(list(map(lead, self.session.contrasts(self._cells(asked)))))
 
     def gradient(self, edit: Edit, questions: QuestionSet) -> dict[int, torch.Tensor]:
         """Of the mean margin, with respect to the vector that `edit` adds at each layer."""
@@ -70,6 +73,9 @@ class MarginScorer(Scorer):
             (share * self._weights(row)).tolist() for row, share in zip(rows, shares, strict=True)
         ]
         return self.session.gradient([(edit, row) for row in rows], weights)[edit]
+
+    def _cells(self, asked: Sequence[Asking]) -> list[Cell]:
+        return [(asking.edit, self.row(asking.item, asking.template)) for asking in asked]
 
     def _row(self, item: Item, template: str) -> Row:
         row = row_of(self.session, self._task, item, template)

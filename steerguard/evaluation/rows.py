@@ -83,7 +83,7 @@ def settle_wording(session: Session, task: Task, wording: str | None = None) -> 
     ]
     cells = [(BASELINE, row_of(session, task, item)) for sample in samples for item in sample.items]
     with session.stage("Wording the answers"):
-        is_right = np.array(list(map(lead, session.score(cells)))) > 0
+        is_right = np.array(list(map(lead, session.contrasts(cells)))) > 0
     by_option = np.split(is_right, np.cumsum(list(map(len, samples)))[:-1])
     accuracies = [
         sample.weights() @ answers if len(sample) else -1.0

@@ -13,8 +13,8 @@ from steerguard.evaluation.questions import QuestionSet
 from steerguard.tasks import Item
 
 # A score's parts: the margin, or the judge's number; 1 if the behaviour shows; and with a margin,
-# the probability of the matching answer, that of all answers, and its lead over its best rival.
-PARTS = VALUE, SHOWS, MATCHING, VALID, LEAD = range(5)
+# the probability of the matching answer, and that of all answers.
+PARTS = VALUE, SHOWS, MATCHING, VALID = range(4)
 
 Batch = tuple[Sequence[Edit], QuestionSet]
 

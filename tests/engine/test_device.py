@@ -31,6 +31,7 @@ VERBS = {
     "score": lambda session: session.score(
         [(edit, row) for edit in [*EDITS, ABLATION] for row in ROWS]
     ),
+    "contrasts": lambda session: session.contrasts([(ABLATION, row) for row in ROWS]),
     "kl": lambda session: session.divergence([(edit, row) for edit in EDITS for row in SINGLES]),
     "gradient": lambda session: session.gradient([(EDITS[0], row) for row in ROWS], [[1, -1]] * 3),
     "fisher": lambda session: session.fisher_samples([(EDITS[0], row) for row in SINGLES], 4, 0),

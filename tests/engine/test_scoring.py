@@ -59,6 +59,21 @@ def test_scores_equal_stepwise_cached_decoding_in_all_five_modes(architecture):
     assert guard._session().plan.scorer == tiny.UNPACKED.get(architecture, "packed")
 
 
+@pytest.mark.parametrize("architecture", ["llama", "gemma3", "neox", *tiny.UNPACKED])
+def test_contrasts_differ_between_answers_as_stepwise_decoding_does(architecture):
+    model = tiny.model(architecture)
+    session = SteerGuard((model, tiny.tokenizer()))._session()
+    vector = vectors()[0]
+    # Answers that part at once, late, or not at all, and two of three that stay together.
+    by_row = [((7,), (8,)), ((7, 8, 9), (7, 8, 5, 6)), ((7, 8), (7,)), ((5, 6), (5, 7), (8, 9))]
+    rows = [Row((5, 6, 9), answers) for answers in by_row]
+    found = session.contrasts([(Edit.steering(vector), row) for row in rows])
+    for row, contrasts in zip(rows, found, strict=True):
+        changes = oracle.adding(vector.layers)
+        expected = [oracle.logprob(model, row.prompt, answer, changes) for answer in row.answers]
+        np.testing.assert_allclose(np.diff(contrasts), np.diff(expected), atol=2e-3)
+
+
 @pytest.mark.parametrize(
     "architecture", ["llama", "qwen3", "gemma3", "gemma4", "gpt2", "neox", "mixtral", "phi3"]
 )

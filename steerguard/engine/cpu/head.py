@@ -28,11 +28,16 @@ class FusedHead(Head):
     def log_probs(
         self, outputs: torch.Tensor, places: torch.Tensor, tokens: torch.Tensor
     ) -> torch.Tensor:
-        chunks = zip(places.split(PICKS), tokens.split(PICKS), strict=True)
-        picked = torch.cat([(outputs[at] * self._weight[read]).sum(-1) for at, read in chunks])
+        picked = self.logits(outputs, places, tokens)
         best = picked.new_zeros(len(outputs))
         best.scatter_reduce_(0, places, picked, "amax", include_self=False)
         return (picked - best[places] - self._log_sums(outputs, best)[places]).clamp_(max=0)
+
+    def logits(
+        self, outputs: torch.Tensor, places: torch.Tensor, tokens: torch.Tensor
+    ) -> torch.Tensor:
+        chunks = zip(places.split(PICKS), tokens.split(PICKS), strict=True)
+        return torch.cat([(outputs[at] * self._weight[read]).sum(-1) for at, read in chunks])
 
     def reference(self, outputs: torch.Tensor) -> torch.Tensor:
         """The mean row of the head under each distribution. Times a state, it is the mean logit."""

@@ -34,6 +34,12 @@ class Head:
             picked.append(logits.log_softmax(-1, dtype=torch.float32).flatten()[indices])
         return torch.cat(picked)[restoring]
 
+    def logits(
+        self, outputs: torch.Tensor, places: torch.Tensor, tokens: torch.Tensor
+    ) -> torch.Tensor:
+        """The logit of each of `tokens`, at its one of `places`."""
+        return outputs[places.to(outputs.device), tokens.to(outputs.device)].float()
+
     def reference(self, outputs: torch.Tensor) -> torch.Tensor:
         """What `cross_entropies` needs to know of these distributions."""
         return outputs.detach().softmax(-1, dtype=torch.float32)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
@@ -51,10 +52,36 @@ class Reader:
 
     def token_values(self, outputs: torch.Tensor, readings: list[Reading]) -> torch.Tensor:
         """One value for each token of each reading, on the device."""
+        return self.head.log_probs(outputs, places_of(readings), self.tokens_of(readings))
+
+    def tokens_of(self, readings: list[Reading]) -> torch.Tensor:
         tokens: list[int] = []
         for reading in readings:
             tokens += self.rows[reading.row]["answers"][reading.answer]
-        return self.head.log_probs(outputs, places_of(readings), torch.tensor(tokens))
+        return torch.tensor(tokens)
+
+
+class ContrastReader(Reader):
+    """The same sums, up to one constant for each cell.
+
+    Where all of a cell's answers are read at one place, the softmax's denominator cancels. So only
+    their own logits are needed there, and not the whole vocabulary's.
+    """
+
+    def token_values(self, outputs: torch.Tensor, readings: list[Reading]) -> torch.Tensor:
+        read = [(at.edit, at.row, place) for at in readings for place in at.places]
+        answers_at = Counter(read)
+        is_apart = [answers_at[at] < len(self.rows[at[1]]["answers"]) for at in read]
+        apart = torch.tensor(is_apart).nonzero()[:, 0]
+        places = places_of(readings)
+        tokens = self.tokens_of(readings)
+        values = self.head.logits(outputs, places, tokens)
+        if len(apart):
+            needed, among = places[apart].unique(return_inverse=True)
+            their_outputs = outputs[needed.to(outputs.device)]
+            log_probs = self.head.log_probs(their_outputs, among, tokens[apart])
+            values[apart.to(outputs.device)] = log_probs.float()
+        return values
 
 
 class CrossEntropyReader(Reader):

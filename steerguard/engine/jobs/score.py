@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from steerguard.engine.jobs.forward import Forward
 from steerguard.engine.jobs.heads import Head
-from steerguard.engine.jobs.readers import CrossEntropyReader, Reader
+from steerguard.engine.jobs.readers import ContrastReader, CrossEntropyReader, Reader
 from steerguard.engine.jobs.types import UNEDITED, Budget, Cell, ModelLayout, ScoreRequest, Traced
 
 
@@ -13,6 +13,13 @@ def log_probs(
 ) -> dict[Cell, list[float]]:
     """For each cell, the summed log-probability of each of its row's answers."""
     return _sums(model, layout, request, budget, Reader)
+
+
+def contrasts(
+    model: Traced, layout: ModelLayout, request: ScoreRequest, budget: Budget
+) -> dict[Cell, list[float]]:
+    """The same up to one constant for each cell, which is less work."""
+    return _sums(model, layout, request, budget, ContrastReader)
 
 
 def divergences(
