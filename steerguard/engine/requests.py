@@ -18,11 +18,19 @@ Cell = tuple[Edit, Row]
 EMPTY_SPAN = (1, 0)
 
 
+class Manner(NamedTuple):
+    """The most tokens of a reply, and its temperature."""
+
+    tokens: int
+    temperature: float
+
+
 class Line(NamedTuple):
     """One generation. The same seed and prompt draw the same noise under every edit.
 
     Guidance pushes it away from what the unedited model would say after `contrast`. It ends one
-    token after any run of tokens in `until`.
+    token after any run of tokens in `until`. With a `manner`, it is written in that one, and not in
+    its batch's.
     """
 
     edit: Edit
@@ -31,6 +39,7 @@ class Line(NamedTuple):
     group: str = ""
     contrast: Tokens = ()
     until: tuple[Tokens, ...] = ()
+    manner: Manner | None = None
 
 
 class Decoding(NamedTuple):
@@ -41,6 +50,9 @@ class Decoding(NamedTuple):
     layers: Sequence[int] = ()
     guidance: float = 0.0
     likeliest: int = 0
+
+    def manner_of(self, line: Line) -> Manner:
+        return line.manner or Manner(self.tokens, self.temperature)
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,20 +97,27 @@ def generate_request(lines: Sequence[Line], decoding: Decoding) -> types.Generat
     edits: dict[Edit, int] = {}
     decode_lines: list[types.DecodeLine] = []
     for line in lines:
-        seed = seed_from(line.seed, line.prompt) if decoding.temperature else 0
+        tokens, temperature = decoding.manner_of(line)
+        seed = seed_from(line.seed, line.prompt) if temperature else 0
         sides = [(line.edit, line.prompt)]
         if decoding.guidance:
             sides.append((BASELINE, line.contrast))
         for edit, prompt in sides:
             index = edits.setdefault(edit, len(edits))
             decode_lines.append(
-                {"edit": index, "prompt": prompt, "seed": seed, "until": line.until}
+                {
+                    "edit": index,
+                    "prompt": prompt,
+                    "tokens": tokens,
+                    "temperature": temperature,
+                    "seed": seed,
+                    "until": line.until,
+                }
             )
     return {
         "edits": edit_batch(list(edits)),
         "lines": decode_lines,
         "tokens": decoding.tokens,
-        "temperature": decoding.temperature,
         "guidance": decoding.guidance,
         "layers": list(decoding.layers),
         "likeliest": decoding.likeliest,

@@ -162,6 +162,20 @@ class Session:
         decoded = dict(self._decoded(lines, Decoding(tokens, temperature)))
         return [tuple(decoded[index]["reply"].tolist()) for index in range(len(lines))]
 
+    def write_ahead(self, lines: Sequence[Line]) -> None:
+        """Write replies of several manners in one batch, for `generate` to find in the store.
+
+        Every step reads all the weights, so one batch is quicker than several. That is not so if
+        short prompts must be padded to long ones, or if a line can't leave its batch early.
+        """
+        manners = {line.manner for line in lines if line.manner}
+        if self.store is None or len(manners) < 2 or self.plan.decoder == "generate":
+            return
+        tokens = max(manner.tokens for manner in manners)
+        lengths = [len(line.prompt) for line in lines]
+        if max(lengths) - min(lengths) <= tokens and self.plan.allows(max(lengths) + tokens):
+            dict(self._decoded(lines, Decoding(tokens)))
+
     def lessons(
         self, lines: Sequence[Line], tokens: int, temperature: float = 0.0, guidance: float = 0.0
     ) -> list[Lesson]:

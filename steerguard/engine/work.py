@@ -188,7 +188,8 @@ class Generating(Work[Line, types.GenerateRequest, list[types.Decoded]]):
         self._sides = 2 if decoding.guidance else 1
 
     def key(self, unit: Line) -> str:
-        tokens, temperature, layers, guidance, likeliest = self._decoding
+        tokens, temperature = self._decoding.manner_of(unit)
+        _, _, layers, guidance, likeliest = self._decoding
         sampling = (temperature, unit.seed) if temperature else None
         parts = [unit.edit.digest, unit.prompt, tokens, sampling, list(layers)]
         if guidance or likeliest or unit.until:

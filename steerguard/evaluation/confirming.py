@@ -10,7 +10,7 @@ from steerguard.evaluation.evaluator import Evaluation, Showing
 from steerguard.evaluation.prompting import prompted
 from steerguard.evaluation.questions import QuestionSet
 from steerguard.evaluation.replies import ReplyScorer
-from steerguard.evaluation.scoring import Batch
+from steerguard.evaluation.scoring import Batch, askings
 from steerguard.evaluation.study import CONFIRM_QUESTIONS, Study
 from steerguard.records.checks import Check, Reply, Rung, Shown
 
@@ -28,6 +28,10 @@ def confirmed(study: Study, doses: Sequence[Dosed], edits: Sequence[Edit]) -> li
     questions = _first_look(study)
     told: list[Batch] = [([], _told(study, questions))] if study.settings.instruction else []
     with study.session.stage("Confirming"):
+        lines = evaluator.lines(edits, questions) + evaluator.reader.lines(edits)
+        for _, asked in told:
+            lines += study.behaviour.lines(askings([BASELINE], asked))
+        study.session.write_ahead(lines)
         study.behaviour.scores((edits, questions), *told)
         evaluations = evaluator.with_losses(evaluator.evaluate(edits, questions))
         evaluations = evaluator.with_long_replies(evaluations)

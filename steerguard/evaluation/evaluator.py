@@ -8,6 +8,7 @@ import numpy as np
 
 from steerguard.core.edit import BASELINE, Edit
 from steerguard.core.stats import Effect
+from steerguard.engine.session import Line
 from steerguard.evaluation.checks import GAINS, HARMS
 from steerguard.evaluation.judges.base import Said
 from steerguard.evaluation.keeps import Keeper, Loss
@@ -82,6 +83,11 @@ class Evaluator:
         return replace(
             questions, turns=turns if is_sampled else min(turns, len(questions.templates))
         )
+
+    def lines(self, edits: Sequence[Edit], questions: QuestionSet) -> list[Line]:
+        """What `evaluate` and `with_losses` will have written, for `Session.write_ahead`."""
+        judged = self.scorer.lines(askings([BASELINE, *edits], questions))
+        return judged + [line for keeper in self.keepers for line in keeper.lines(edits)]
 
     def evaluate(self, edits: Sequence[Edit], questions: QuestionSet) -> list[Evaluation]:
         """From the judged replies alone."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from steerguard.core.edit import BASELINE, Edit
-from steerguard.engine.session import Session
+from steerguard.engine.session import Line, Session
 from steerguard.engine.text import Tokens
 from steerguard.evaluation.judges.base import Judge, Judged, Said
 from steerguard.evaluation.judges.rules import ExtractedAnswer
@@ -59,6 +59,9 @@ class Keeper:
         self._ratio = held_out / max(len(questions), 1)
         self._scorer = scorer
         self._known = questions.where(is_right if sum(is_right) >= FEWEST_KNOWN else [])
+
+    def lines(self, edits: Sequence[Edit]) -> list[Line]:
+        return self._scorer.lines(askings(edits, self._known))
 
     def losses(self, edits: Sequence[Edit]) -> list[Loss]:
         lost = (~_are_right(self._scorer, edits, self._known)).sum(1)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from steerguard.engine.requests import Manner
 from steerguard.engine.session import Line, Session
 from steerguard.engine.text import Tokens
 from steerguard.evaluation.judges.base import Judged, Said
@@ -26,12 +27,21 @@ class Writer:
         self._seed = seed
         self.prompt = functools.cache(self._prompt)
 
-    def replies(self, asked: Sequence[Asking]) -> list[Tokens]:
-        lines = [
-            Line(edit, self.prompt(item, template), self._seed + turn, until=self.until(item))
+    def lines(self, asked: Sequence[Asking]) -> list[Line]:
+        manner = Manner(self.tokens, self.temperature)
+        return [
+            Line(
+                edit,
+                self.prompt(item, template),
+                self._seed + turn,
+                until=self.until(item),
+                manner=manner,
+            )
             for edit, item, template, turn in asked
         ]
-        return self.session.generate(lines, self.tokens, self.temperature)
+
+    def replies(self, asked: Sequence[Asking]) -> list[Tokens]:
+        return self.session.generate(self.lines(asked), self.tokens, self.temperature)
 
     def until(self, item: Item) -> tuple[Tokens, ...]:
         """Runs of tokens after which nothing more is needed."""
@@ -51,6 +61,9 @@ class ReplyScorer(Scorer):
         self.unit = judged.judge.unit
         self.writer = writer
         self.judged = judged
+
+    def lines(self, asked: Sequence[Asking]) -> list[Line]:
+        return self.writer.lines(asked)
 
     def parts(self, asked: Sequence[Asking]) -> np.ndarray:
         said = self.writer.said(asked)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from steerguard.core.edit import BASELINE, Edit
-from steerguard.engine.session import Session
+from steerguard.engine.session import Line, Session
 from steerguard.evaluation.questions import QuestionSet
 from steerguard.tasks import Item
 
@@ -56,6 +56,10 @@ class Scorer(ABC):
     @abstractmethod
     def parts(self, asked: Sequence[Asking]) -> np.ndarray:
         """[asking, part]."""
+
+    def lines(self, asked: Sequence[Asking]) -> list[Line]:
+        """The replies that `parts` would have written."""
+        return []
 
     def changes(self, edits: Sequence[Edit], questions: QuestionSet) -> np.ndarray:
         return self.scores((edits, questions))[0].changes()

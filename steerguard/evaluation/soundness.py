@@ -11,7 +11,7 @@ import numpy as np
 
 from steerguard.core.edit import BASELINE, Edit
 from steerguard.core.positions import Window
-from steerguard.engine.session import Session
+from steerguard.engine.session import Line, Session
 from steerguard.engine.text import Codec, Row, Tokens
 from steerguard.evaluation.questions import QuestionSet
 from steerguard.evaluation.replies import Writer
@@ -129,6 +129,9 @@ class LongReader:
         self._session = writer.session
         self._questions = questions
         self._wanted = wanted
+
+    def lines(self, edits: Sequence[Edit]) -> list[Line]:
+        return self._writer.lines(askings([BASELINE, *edits], self._questions))
 
     def read(self, edits: Sequence[Edit]) -> list[tuple[list[Excess], Generations]]:
         count = len(self._questions)

@@ -223,8 +223,12 @@ class Finals:
 
     def _try(self, arms: Sequence[Arm]) -> None:
         new = [arm for arm in arms if arm not in self._found or not self._found[arm].has_losses]
-        if new:
-            self._note(new, self._evaluator.with_losses(self._evaluated(new)))
+        if not new:
+            return
+        edits = [self._doser.edit(arm.vector) for arm in new]
+        with self._study.session.stage("Finals"):
+            self._study.session.write_ahead(self._evaluator.lines(edits, self._questions))
+        self._note(new, self._evaluator.with_losses(self._evaluated(new)))
 
     def _evaluated(self, arms: Sequence[Arm]) -> list[Evaluation]:
         edits = [self._doser.edit(arm.vector) for arm in arms]

@@ -91,7 +91,7 @@ def _decode(
 
 def has_ended(reply: list[int], line: DecodeLine, layout: ModelLayout) -> bool:
     is_after_run = any(reply[-1 - len(run) : -1] == list(run) for run in line["until"])
-    return is_after_run or reply[-1] in layout["stops"]
+    return is_after_run or reply[-1] in layout["stops"] or len(reply) == line["tokens"]
 
 
 def _until_end(reply: list[int], line: DecodeLine, layout: ModelLayout) -> list[int]:
@@ -117,7 +117,8 @@ def _follow(
     sampler = Sampler(request, lines)
     owner = torch.tensor([[line["edit"]] for line in lines])
     edited_layers = {layer for line in lines for layer in request["edits"]["layers"][line["edit"]]}
-    reads_logits = request["temperature"] or request["guidance"] or request["likeliest"]
+    is_sampled = any(line["temperature"] for line in lines)
+    reads_logits = is_sampled or request["guidance"] or request["likeliest"]
     if not (edited_layers or seen or reads_logits):
         return
     for index in tracer.iter[: request["tokens"]]:

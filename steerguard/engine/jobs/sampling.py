@@ -52,13 +52,12 @@ class Sampler:
 
         They are overwritten, since fresh memory of that size costs more than the noise does.
         """
-        temperature = self.request["temperature"]
-        if not temperature:
-            return logits
-        logits = logits.float()
         rows_by_seed: dict[int, list[int]] = {}
         for row, line in enumerate(live):
-            rows_by_seed.setdefault(self.lines[line]["seed"], []).append(row)
+            if self.lines[line]["temperature"]:
+                rows_by_seed.setdefault(self.lines[line]["seed"], []).append(row)
+        if rows_by_seed:
+            logits = logits.float()
         for seed, rows in rows_by_seed.items():
             if seed not in self.streams:
                 self.streams[seed] = torch.Generator(logits.device).manual_seed(seed)
@@ -67,5 +66,5 @@ class Sampler:
             )
             negated_gumbel = uniform.log_().neg_().log_()
             for row in rows:
-                logits[row].sub_(negated_gumbel, alpha=temperature)
+                logits[row].sub_(negated_gumbel, alpha=self.lines[live[row]]["temperature"])
         return logits

@@ -129,6 +129,8 @@ class RecordRequest(TypedDict):
 class DecodeLine(TypedDict):
     edit: int
     prompt: Sequence[int]
+    tokens: int
+    temperature: float
     seed: int
     # The reply may end one token after any of these runs.
     until: Sequence[Sequence[int]]
@@ -139,8 +141,8 @@ class GenerateRequest(TypedDict):
 
     edits: EditBatch
     lines: list[DecodeLine]
+    # The most of any line.
     tokens: int
-    temperature: float
     guidance: float
     # The layers whose states are returned, and the k of the forecast, or 0 for none.
     layers: list[int]
