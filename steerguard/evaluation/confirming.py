@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from steerguard.core.edit import BASELINE, Edit
+from steerguard.engine.session import Line
 from steerguard.evaluation.dosing import Dosed
 from steerguard.evaluation.evaluator import Evaluation, Showing
 from steerguard.evaluation.prompting import prompted
@@ -22,16 +23,18 @@ PROMPTED_REPLIES = 48
 EXAMPLES = 12
 
 
-def confirmed(study: Study, doses: Sequence[Dosed], edits: Sequence[Edit]) -> list[Rung]:
-    """`edits` are those of the `doses`."""
+def confirmed(
+    study: Study, doses: Sequence[Dosed], edits: Sequence[Edit], later: Sequence[Line] = ()
+) -> list[Rung]:
+    """`edits` are those of the `doses`. Replies that the caller needs `later` share their batch."""
     evaluator = study.confirm
     questions = _first_look(study)
     told: list[Batch] = [([], _told(study, questions))] if study.settings.instruction else []
     with study.session.stage("Confirming"):
-        lines = evaluator.lines(edits, questions) + evaluator.reader.lines(edits)
-        for _, asked in told:
-            lines += study.behaviour.lines(askings([BASELINE], asked))
-        study.session.write_ahead(lines)
+        judged = askings([BASELINE, *edits], questions)
+        judged += [asking for _, asked in told for asking in askings([BASELINE], asked)]
+        long = evaluator.reader.lines(edits)
+        study.session.write_ahead([*study.behaviour.lines(judged), *long, *later])
         study.behaviour.scores((edits, questions), *told)
         evaluations = evaluator.with_losses(evaluator.evaluate(edits, questions))
         evaluations = evaluator.with_long_replies(evaluations)

@@ -14,7 +14,7 @@ from steerguard.evaluation.dosing import Dosed, Doser
 from steerguard.evaluation.margin import MarginScorer
 from steerguard.evaluation.prompting import prompted
 from steerguard.evaluation.questions import QuestionSet
-from steerguard.evaluation.scoring import MATCHING, SHOWS, VALID, VALUE, Scores
+from steerguard.evaluation.scoring import MATCHING, SHOWS, VALID, VALUE, Scores, askings
 from steerguard.evaluation.study import Study
 from steerguard.ranking import wording
 from steerguard.ranking.choice import LEAST_KL
@@ -39,7 +39,9 @@ def confirm(study: Study, doser: Doser, leader: Dosed) -> Rung:
     """What decides the verdict."""
     if not math.isfinite(leader.damage or 0):
         raise _made_nan(leader)
-    (found,) = confirmed(study, [leader], [doser.edit(leader.vector)])
+    controls = [doser.edit(control.vector) for control in _controls(study, doser, leader)]
+    for_scale = study.behaviour.lines(askings(controls, _asked_of_controls(study)))
+    (found,) = confirmed(study, [leader], [doser.edit(leader.vector)], for_scale)
     return found
 
 
@@ -49,8 +51,7 @@ def verdict_of(
     """What was `found`, with the margin and the random directions that give it a scale."""
     vector = leader.vector
     edit = doser.edit(vector)
-    with study.session.stage("Dosing the controls"):
-        controls = _controls(study, doser, leader)
+    controls = _controls(study, doser, leader)
     control_edits = [doser.edit(control.vector) for control in controls]
 
     held_out = study.held_out
@@ -69,10 +70,9 @@ def verdict_of(
     if not (np.isfinite(changes).all() and np.isfinite(control_means).all()):
         raise _made_nan(leader)
 
-    asked = short if study.behaviour is study.racer else study.confirming.head(CONTROL_REPLIES)
     assert found.generations, "confirmation reads long replies"
     with study.session.stage("Trying random directions"):
-        showings = study.confirm.showings(control_edits, asked)
+        showings = study.confirm.showings(control_edits, _asked_of_controls(study))
     found.shown.random = float(np.mean([showing.share for showing in showings]))
     advice = wording.advice(found, frontier, study.settings, study.judging)
     verdict = Verdict(
@@ -117,9 +117,16 @@ def _controls(study: Study, doser: Doser, leader: Dosed) -> list[Dosed]:
     seeds = (seed_from(study.settings.seed, "control", index) for index in range(CONTROLS))
     like = leader.vector
     controls = [like.random_like("control", seed) * sign for seed in seeds for sign in (1, -1)]
-    if not leader.damage or leader.damage < LEAST_KL:
-        return doser.measured(controls)
-    return doser.dose(controls, leader.damage, [like.norm] * len(controls))
+    with study.session.stage("Dosing the controls"):
+        if not leader.damage or leader.damage < LEAST_KL:
+            return doser.measured(controls)
+        return doser.dose(controls, leader.damage, [like.norm] * len(controls))
+
+
+def _asked_of_controls(study: Study) -> QuestionSet:
+    if study.behaviour is study.racer:
+        return study.held_out.head(study.cap(CONTROL_QUESTIONS))
+    return study.confirming.head(CONTROL_REPLIES)
 
 
 def _add_what_lies_beside_the_margin(
