@@ -18,11 +18,6 @@ VECTOR = SteeringVector("v", {1: tiny.direction(1)})
 PROMPT = tuple(tiny.tokenizer()("what is the answer")["input_ids"])
 
 
-@pytest.fixture(autouse=True)
-def one_short_reply_pays(monkeypatch):
-    monkeypatch.setattr(packing, "PAYING_STEPS", 8)
-
-
 def published(**changes):
     """Its weights have 16 bits, and its biases are not zero."""
     model = tiny.model(**changes)
@@ -53,16 +48,6 @@ def test_weights_of_16_bits_are_copied_and_decode_as_before(has_bias):
     guard = SteerGuard((model, tiny.tokenizer()))
     check_against_plain_decoding(guard, model)
     assert {packed is None for packed in copies_of(guard)} == {False}
-
-
-def test_copies_are_made_only_once_enough_steps_have_been_asked_for(monkeypatch):
-    monkeypatch.setattr(packing, "PAYING_STEPS", 16)
-    model = published()
-    guard = SteerGuard((model, tiny.tokenizer()))
-    check_against_plain_decoding(guard, model)
-    assert not copies_of(guard)
-    check_against_plain_decoding(guard, model)
-    assert copies_of(guard)
 
 
 @pytest.mark.parametrize("uses_onednn", [False, True])

@@ -53,7 +53,7 @@ def _generate(
     decoded = []
     for lines in batches_of(request, budget):
         batch = kind(forward, lines, request["tokens"], budget["pass_tokens"])
-        with packing.in_use(forward.model._module, request["tokens"], len(lines)):
+        with packing.in_use(forward.model._module, request["tokens"]):
             decoded += _decode(forward, request, lines, batch)
         del batch  # before the next one's cache is made
     return decoded

@@ -16,9 +16,6 @@ from steerguard.engine.cpu.linear import FastLinear
 
 # Fewer steps would not pay for checking the copies.
 FEWEST_STEPS = 4
-# Making the copies takes about as long as they save in this many steps of so few rows. With more
-# rows, a step waits on its arithmetic, and gains little.
-PAYING_STEPS, FEW_ROWS = 40, 100
 # The share of the free memory that the copies may take.
 MOST_MEMORY = 1 / 3
 
@@ -31,16 +28,13 @@ class _Copy(NamedTuple):
 
 
 _copies: WeakKeyDictionary[FastLinear, _Copy] = WeakKeyDictionary()
-_steps_so_far: WeakKeyDictionary[torch.nn.Module, int] = WeakKeyDictionary()
 
 
 @contextmanager
-def in_use(twin: torch.nn.Module, steps: int, rows: int) -> Iterator[None]:
+def in_use(twin: torch.nn.Module, steps: int) -> Iterator[None]:
     """Inside, the twin's products read the copies, where there are any."""
     layers = [module for module in twin.modules() if isinstance(module, FastLinear)]
-    _steps_so_far[twin] = _steps_so_far.get(twin, 0) + (steps if rows <= FEW_ROWS else 0)
-    pays = steps >= FEWEST_STEPS and _steps_so_far[twin] >= PAYING_STEPS
-    if not (pays and _has_kernel() and _has_room(layers)):
+    if steps < FEWEST_STEPS or not (_has_kernel() and _has_room(layers)):
         layers = []
     try:
         for layer in layers:
