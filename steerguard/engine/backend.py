@@ -136,6 +136,10 @@ class Runner(ABC):
     def findings(self) -> Findings:
         return self._find()
 
+    def afresh(self) -> "Runner":
+        """One that remembers no prompt. What it remembers decides how its results are rounded."""
+        return self
+
     @property
     @abstractmethod
     def dtype(self) -> torch.dtype: ...

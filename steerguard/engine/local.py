@@ -1,5 +1,6 @@
 """Run jobs on a model whose weights are here."""
 
+import copy
 import gc
 import os
 import warnings
@@ -200,6 +201,11 @@ class LocalRunner(Runner):
     @cached_property
     def _prompt_memory(self) -> PromptMemory:
         return PromptMemory(self._budget["cache_tokens"], self._prepared.device)
+
+    def afresh(self) -> "LocalRunner":
+        runner = copy.copy(self)
+        vars(runner).pop("_prompt_memory", None)
+        return runner
 
     @property
     def dtype(self) -> torch.dtype:

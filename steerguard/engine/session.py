@@ -66,7 +66,8 @@ class Session:
         return cls(backend.runner(waiting), codec, progress)
 
     def saving_to(self, store: Store) -> "Session":
-        return replace(self, store=store)
+        """Work for one store leaves no trace in another's, which may or may not have needed it."""
+        return replace(self, runner=self.runner.afresh(), store=store)
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:

@@ -6,7 +6,7 @@ from steerguard import InputError, SteerGuard, SteeringVector, steer
 from steerguard.core.edit import BASELINE, Edit
 from steerguard.core.positions import SPANS
 from steerguard.core.prompt import Prompt
-from steerguard.engine import anatomy
+from steerguard.engine import anatomy, work
 from steerguard.engine.cpu import attention, decoding
 from steerguard.engine.jobs import score
 from steerguard.engine.local import Prepared
@@ -236,7 +236,7 @@ def test_running_out_of_memory_halves_the_pass_for_that_call_alone_and_changes_n
             raise torch.OutOfMemoryError("out of memory")
         return log_probs(model, layout, request, budget)
 
-    monkeypatch.setattr(score, "log_probs", cramped)
+    monkeypatch.setitem(work.MEASURES, "score", cramped)
     np.testing.assert_allclose(
         guard.logprobs(vectors() * 5, PROMPTS, ANSWERS, positions), expected, atol=1e-4
     )
