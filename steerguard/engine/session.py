@@ -19,7 +19,7 @@ from steerguard.core.hashing import digest
 from steerguard.core.plan import ExecutionPlan
 from steerguard.core.stamp import Shape, Stamp
 from steerguard.engine import work
-from steerguard.engine.backend import Backend, Runner
+from steerguard.engine.backend import DECODE_LINES, Backend, Runner
 from steerguard.engine.jobs import states
 from steerguard.engine.jobs.types import Objective, UnembeddingRequest
 from steerguard.engine.requests import Cell, Decoding, IndexedCells, Lesson
@@ -166,15 +166,17 @@ class Session:
     def write_ahead(self, lines: Sequence[Line]) -> None:
         """Write replies of several manners in one batch, for `generate` to find in the store.
 
-        Every step reads all the weights, so one batch is quicker than several. That is not so if
-        short prompts must be padded to long ones, or if a line can't leave its batch early.
+        Every step reads all the weights, so one batch is quicker than several. That is not so if it
+        would be cut anyway, if short prompts must be padded to long ones, or if a line can't leave
+        its batch early.
         """
         manners = {line.manner for line in lines if line.manner}
-        if self.store is None or len(manners) < 2 or self.plan.decoder == "generate":
+        if self.store is None or len(manners) < 2 or len(lines) > DECODE_LINES:
             return
         tokens = max(manner.tokens for manner in manners)
         lengths = [len(line.prompt) for line in lines]
-        if max(lengths) - min(lengths) <= tokens and self.plan.allows(max(lengths) + tokens):
+        can_leave = self.plan.decoder != "generate" and self.plan.allows(max(lengths) + tokens)
+        if can_leave and max(lengths) - min(lengths) <= tokens:
             dict(self._decoded(lines, Decoding(tokens)))
 
     def lessons(
