@@ -185,15 +185,11 @@ class Finals:
         return self._best_to_pass([arm for arm in self._found if arm.is_gentler_than(leader)])
 
     def _sounder(self, leader: Arm) -> Arm | None:
-        """The best one with sound long replies. Another vector may have them at any dose."""
+        """The best with sound long replies. At equal damage another vector is a last resort."""
         self._try([arm for arm, found in self._found.items() if found.shows])
-        too_strong = {
-            arm
-            for arm in self._found
-            if arm.standing == leader.standing and arm.step >= leader.step
-        }
+        rivals = [arm for arm in self._found if arm.standing != leader.standing]
         for _ in range(LONG_READS):
-            arm = self._best_to_pass([arm for arm in self._found if arm not in too_strong])
+            arm = self._gentler(leader) or self._best_to_pass(rivals)
             if arm is None:
                 return None
             self._note([arm], self._evaluator.with_long_replies([self._found[arm].evaluation]))
