@@ -145,6 +145,7 @@ class Prepared:
         survey = self.run(probe.survey, layout, request, self.budget())
         layout = backend.with_survey(layout, survey)
         layout["tree_cache"] = TreeCache
+        layout["prompt_memory"] = PromptMemory(0, self.device)  # each call puts in its own
         layout["fused_head"] = self._head
         if self._has_tiles and not survey["packs"]:
             attention.uninstall(self.twin)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from steerguard.core.edit import Edit
 from steerguard.core.vector import SteeringVector
 from steerguard.evaluation.dosing import Dosed, Doser
 from steerguard.evaluation.evaluator import Evaluation
@@ -221,15 +222,17 @@ class Finals:
         new = [arm for arm in arms if arm not in self._found or not self._found[arm].has_losses]
         if not new:
             return
-        edits = [self._doser.edit(arm.vector) for arm in new]
+        lines = self._evaluator.lines(self._edits(new), self._questions)
         with self._study.session.stage("Finals"):
-            self._study.session.write_ahead(self._evaluator.lines(edits, self._questions))
+            self._study.session.write_ahead(lines)
         self._note(new, self._evaluator.with_losses(self._evaluated(new)))
 
     def _evaluated(self, arms: Sequence[Arm]) -> list[Evaluation]:
-        edits = [self._doser.edit(arm.vector) for arm in arms]
         with self._study.session.stage("Finals"):
-            return self._evaluator.evaluate(edits, self._questions)
+            return self._evaluator.evaluate(self._edits(arms), self._questions)
+
+    def _edits(self, arms: Sequence[Arm]) -> list[Edit]:
+        return [self._doser.edit(arm.vector) for arm in arms]
 
     def _note(self, arms: Sequence[Arm], evaluations: Sequence[Evaluation]) -> None:
         for arm, evaluation in zip(arms, evaluations, strict=True):

@@ -27,11 +27,7 @@ class TreeCache:
 
     def read_prompts(self, copies: list[Copy], fork: Fork | None = None) -> None:
         """Of the sorted `copies` of prompt tokens, those that the call remembers cost nothing."""
-        memory = self._forward.layout.get("prompt_memory")
-        if memory is None:
-            self._make_room(copies)
-            self._read(copies, fork)
-            return
+        memory = self._forward.layout["prompt_memory"]
         prefixes = self._prefixes([copy for copy in copies if copy[0] == SHARED])
         known = {copy: prefix for copy, prefix in prefixes.items() if prefix in memory}
         new = [copy for copy in copies if copy not in known]

@@ -45,7 +45,6 @@ class GradientReader(Reader):
     differentiates = True
 
     def __init__(self, request: GradientRequest, head: Head, shifts: list[torch.Tensor]) -> None:
-        self.head = head
         self.request = request
         self.shifts = shifts
         kind = CrossEntropyReader if request["objective"] == "kl" else Reader
@@ -76,7 +75,7 @@ class GradientReader(Reader):
         # Indexing would copy the logits, and again their gradient.
         is_in_order = torch.equal(places, torch.arange(len(outputs)))
         taught = outputs if is_in_order else outputs[places.to(outputs.device)]
-        slope = self.head.teacher_slope(taught.detach(), tokens.long(), wanted, weights)
+        slope = self.values.head.teacher_slope(taught.detach(), tokens.long(), wanted, weights)
         self._add(0, taught, slope.to(outputs.dtype))
 
     def _take_fisher(self, logits: torch.Tensor, weights: torch.Tensor) -> None:
