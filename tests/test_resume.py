@@ -26,6 +26,8 @@ PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(
     ["steerguard.guard", "nnsight", "transformers.models.llama.modeling_llama"]
 )
+# So small that a job has requests left after ten kills.
+REQUEST_TOKENS = 400
 
 
 def job(kind, model_folder, out):
@@ -59,7 +61,7 @@ def doomed(kind, model_folder, out, requests, delay, sign):
             )  # Python drops an interrupt that lands in a finaliser
         return run(*arguments)
 
-    LocalRunner._run_within_memory, LocalRunner.request_tokens = counted, 2000
+    LocalRunner._run_within_memory, LocalRunner.request_tokens = counted, REQUEST_TOKENS
     job(kind, model_folder, out)
 
 
@@ -79,7 +81,7 @@ def assert_same(result, expected):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["rank", "diagnose"])
 def test_ten_kills_at_random_moments_change_no_result(model_folder, tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(LocalRunner, "request_tokens", 2000)
+    monkeypatch.setattr(LocalRunner, "request_tokens", REQUEST_TOKENS)
     expected, pick = job(kind, model_folder, tmp_path / "whole"), random.Random(0)
     for _ in range(10):
         moment = pick.randint(2, 4), pick.uniform(0.001, 0.1)
