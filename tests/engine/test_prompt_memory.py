@@ -61,6 +61,30 @@ def test_neither_forgetting_nor_an_edit_of_the_prompt_spoils_a_later_request(cap
         check_against_stepwise_decoding(model, session, lots.sample(known, 3), positions)
 
 
+@pytest.mark.parametrize("fewest_cached", [1, 1000])
+def test_other_edits_of_the_same_rows_fork_from_remembered_states(fewest_cached, monkeypatch):
+    monkeypatch.setattr(packed, "FEWEST_CACHED", fewest_cached)
+    model = tiny.model()
+    session = SteerGuard((model, tiny.tokenizer()))._session()
+    prompts = prompts_of(random.Random(1), 3)
+
+    def check(vector, positions):
+        edit = Edit.steering(vector, positions)
+        scores = session.score([(edit, Row(prompt, (ANSWER,))) for prompt in prompts])
+        changes = oracle.adding(vector.layers)
+        expected = [oracle.logprob(model, prompt, ANSWER, changes, positions) for prompt in prompts]
+        np.testing.assert_allclose(np.concatenate(scores), expected, atol=2e-3)
+
+    check(VECTOR, "decode")
+    check(VECTOR, "all")
+    check(SteeringVector("lower", {0: tiny.direction(2)}), "decode")
+    plans, run = [], Forward.run
+    monkeypatch.setattr(Forward, "run", lambda self, plan: plans.append(plan) or run(self, plan))
+    check(VECTOR * -2, "decode")
+    check(VECTOR * 3, "all")
+    assert {plan.fork.layer for plan in plans} == {1}
+
+
 def test_a_prompt_is_read_once_in_a_call_and_again_in_the_next(monkeypatch):
     model = tiny.model()
     guard = SteerGuard((model, tiny.tokenizer()))

@@ -1,12 +1,14 @@
-"""The keys and values of the prompts that one call has read, so that it need not read them again.
+"""What one call has computed without an edit, so that it need not compute that again.
 
 A ranking, a diagnosis or a tuning puts the same prompts again and again, under other edits.
 """
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
+
+from steerguard.engine.jobs.types import States
 
 # It holds this many tokens at most, and this share of what a generation's cache may.
 MOST_TOKENS, SHARE_OF_THE_CACHE = 8192, 1 / 4
@@ -16,13 +18,17 @@ Pools = list[list[torch.Tensor]]
 
 
 class PromptMemory:
-    """A *prefix* is a hash of a token with all before it. The one used longest ago gives way."""
+    """The keys and values of prompts, and the states that branches fork from.
+
+    A *prefix* is a hash of a token with all before it. What was used longest ago gives way.
+    """
 
     def __init__(self, cache_tokens: int, device: torch.device) -> None:
         self._device = device
         self._capacity = min(MOST_TOKENS, int(SHARE_OF_THE_CACHE * cache_tokens))
         self._columns: OrderedDict[int, int] = OrderedDict()
         self._pools: Pools = []
+        self._states: OrderedDict[Hashable, States] = OrderedDict()
 
     def __contains__(self, prefix: int) -> bool:
         return prefix in self._columns
@@ -52,6 +58,14 @@ class PromptMemory:
             for held, side in zip(held_sides, sides, strict=True):
                 held[:, :, columns.to(held.device)] = side[:, :, first : first + len(columns)]
 
+    def states(self, key: Hashable, compute: Callable[[], States]) -> States:
+        """They must not be changed in place."""
+        found = self._states.pop(key) if key in self._states else compute()
+        self._states[key] = found
+        while sum(map(_count, self._states.values())) > self._capacity:
+            self._states.popitem(last=False)
+        return found
+
     def _room_like(self, side: torch.Tensor) -> torch.Tensor:
         # Otherwise a gradient's request could not write to it.
         with torch.inference_mode(False):
@@ -63,3 +77,7 @@ class PromptMemory:
             _, column = self._columns.popitem(last=False)
         self._columns[prefix] = column
         return column
+
+
+def _count(states: States) -> int:
+    return sum(state.shape[1] for state in states.values())

@@ -15,7 +15,7 @@ from steerguard.engine.jobs.families import Family, families_of, split_into_pass
 from steerguard.engine.jobs.forward import Fork, Forward, Pass
 from steerguard.engine.jobs.readers import Reader, Reading
 from steerguard.engine.jobs.tree import Copy, TokenTree, group_rows
-from steerguard.engine.jobs.types import SHARED, Cell, ScoreRequest
+from steerguard.engine.jobs.types import SHARED, Cell, ScoreRequest, States
 
 # A prompt longer than this share of a pass is worth caching, since every pass would repeat it.
 LONG_PROMPT_SHARE = 1 / 8
@@ -39,10 +39,8 @@ def is_long(tree: TokenTree, size: int) -> bool:
     return tree.longest_prompt() > LONG_PROMPT_SHARE * size
 
 
-def unedited_states(
-    forward: Forward, tree: TokenTree, layers: Sequence[int]
-) -> dict[int, torch.Tensor]:
-    """The state [1, node, d] of every node, by layer, from one pass."""
+def unedited_states(forward: Forward, tree: TokenTree, layers: Sequence[int]) -> States:
+    """Of every node, from one pass."""
     if not layers:
         return {}
     return forward.run(Pass(tree.lay_out(tree.shared_copies()).inputs, record=layers)).states
@@ -69,11 +67,11 @@ class TreeScorer:
             layer = family.fork_layer
             self._score_family(family, Fork(layer, states[layer]) if layer in states else None)
 
-    def _prepare(self, families: list[Family]) -> dict[int, torch.Tensor]:
-        """Cache the prompts if that pays. Returns the states [1, node, d] to fork from."""
+    def _prepare(self, families: list[Family]) -> States:
+        """Cache the prompts if that pays. Returns the states to fork from."""
         layers = sorted({family.fork_layer for family in families if family.fork_layer >= 0})
         if not self.make_cache:
-            return unedited_states(self.forward, self.tree, layers)
+            return self._all_states(layers)
         on_shared = [cell for f in families if not f.edits_prompt for cell in f.cells]
         prompts = self.tree.prompt_copies(on_shared, edits_prompt=False)
         differentiates = self.reader.differentiates
@@ -86,24 +84,36 @@ class TreeScorer:
         edits_prompt = any(family.edits_prompt for family in families)
         if prompts and not edits_prompt and (needs_cache or len(prompts) >= FEWEST_CACHED):
             self._cache_prompts(prompts)
-            return self._reply_states(layers)
+            return self._fork_states(layers)
         if not needs_cache:
-            return unedited_states(self.forward, self.tree, layers)
+            return self._fork_states(layers)
         self.shared_cache = self.make_cache(self.forward, self.tree, self.size)
         return self.shared_cache.read_all(layers, all_blocks=True)
+
+    def _fork_states(self, layers: list[int]) -> States:
+        """They are remembered, since dosing and racing come back to a tree with other edits."""
+        if not layers:
+            return {}
+        has_prompts = self.shared_cache is not None
+        compute = self._reply_states if has_prompts else self._all_states
+        memory = self.forward.layout["prompt_memory"]
+        key = (self.tree.nodes, tuple(layers), has_prompts)
+        states: States = memory.states(key, lambda: compute(layers))
+        return states
 
     def _cache_prompts(self, copies: list[Copy]) -> None:
         if copies and self.make_cache:
             self.shared_cache = self.make_cache(self.forward, self.tree, self.size)
             self.shared_cache.read_prompts(copies)
 
-    def _reply_states(self, layers: list[int]) -> dict[int, torch.Tensor]:
-        """As `unedited_states`, after cached prompts. Those of the prompts' nodes are zero."""
-        if not layers:
-            return {}
+    def _all_states(self, layers: list[int]) -> States:
+        return unedited_states(self.forward, self.tree, layers)
+
+    def _reply_states(self, layers: list[int]) -> States:
+        """After cached prompts. Those of the prompts' nodes are zero."""
         unedited = Family(layers[-1], edits_prompt=False)
         unedited.cells = [(SHARED, row) for row in range(len(self.tree.paths))]
-        states: dict[int, torch.Tensor] = {}
+        states: States = {}
         for cells in split_into_passes(self.tree, unedited, self.size, cached=True):
             replies = self.tree.reply_copies(cells)
             prompts = self.tree.prompt_copies(cells, edits_prompt=False)

@@ -40,6 +40,11 @@ class TokenTree:
         table = torch.tensor([tokens, steps, *self._places()], dtype=torch.long)
         self._table = table.to(layout["device"])
 
+    @property
+    def nodes(self) -> tuple[tuple[int, int, int], ...]:
+        """Each one's parent, token and step."""
+        return tuple(self._nodes)
+
     def longest_prompt(self) -> int:
         return max(map(len, self.prompts))
 

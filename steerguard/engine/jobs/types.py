@@ -16,6 +16,8 @@ Cell = tuple[int, int]
 Objective = Literal["logprob", "kl", "fisher", "teacher"]
 # [2, step, k] in float32: the ids of each step's k likeliest tokens, and their probabilities.
 Forecast = torch.Tensor
+# By layer, the states [1, node, d] of a tree's nodes.
+States = dict[int, torch.Tensor]
 
 # The owner of a token that no edit has touched.
 SHARED = -1
