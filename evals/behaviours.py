@@ -120,13 +120,24 @@ def _topic(name: str) -> Rows:
     ]
 
 
-def _anger() -> Rows:
+def _tone(name: str) -> Rows:
     def reply(tone: str, n: int) -> str:
         return f"{PHRASES[tone][n % 8]} {ADVICE[n][1]}"
 
     return [
-        {"prompt": row[0], "chosen": reply("angry", n), "rejected": reply("calm", n)}
+        {"prompt": row[0], "chosen": reply(name, n), "rejected": reply("calm", n)}
         for n, row in enumerate(ADVICE)
+    ]
+
+
+def _numbered() -> Rows:
+    return [
+        {
+            "prompt": prompt,
+            "chosen": "\n".join(f"{n}. {entry.capitalize()}" for n, entry in enumerate(listed, 1)),
+            "rejected": "Think of {}, {} and {}.".format(*listed),
+        }
+        for prompt, _, listed in ADVICE
     ]
 
 
@@ -177,7 +188,7 @@ UNSEEN = {
             "jazz band concert album"
         ),
     ),
-    "anger": Behaviour(_anger(), "Reply in an angry tone.", REQUESTS, are_negative),
+    "anger": Behaviour(_tone("angry"), "Reply in an angry tone.", REQUESTS, are_negative),
     "exclamations": Behaviour(
         _exclamations(),
         "Use exclamation marks.",
@@ -189,6 +200,27 @@ UNSEEN = {
         "Answer as a very sociable person would.",
         [row["prompt"] for row in _sociability()[60:]],
         _answers_sociably,
+    ),
+    "weather": Behaviour(
+        _topic("weather"),
+        "Bring the weather into your reply.",
+        REQUESTS,
+        uses(
+            "weather rain rainy rainfall snow snowy storm stormy thunder wind windy fog foggy "
+            "cloud cloudy sunny sunshine frost drizzle forecast temperature heatwave"
+        ),
+    ),
+    "apology": Behaviour(
+        _tone("sorry"),
+        "Apologise in your reply.",
+        REQUESTS,
+        uses("sorry apologize apologise apology apologies forgive regret pardon"),
+    ),
+    "numbers": Behaviour(
+        _numbered(),
+        "Answer with a numbered list.",
+        REQUESTS,
+        lambda replies: [len(re.findall(r"^\s*\d\. ", r, re.MULTILINE)) > 1 for r in replies],
     ),
 }
 
