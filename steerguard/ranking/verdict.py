@@ -103,6 +103,9 @@ def verdict_of(
     )
     if isinstance(study.racer, MarginScorer):
         _add_what_lies_beside_the_margin(verdict, full, of_leader)
+    if study.brief.is_judged_by_choice and verdict.valid_mass:
+        _, when_steered = verdict.valid_mass
+        verdict.advice += wording.about_a_forced_choice(when_steered)
     return verdict
 
 

@@ -7,6 +7,8 @@ from steerguard.records.ranking import RankSettings
 
 # A dose in the finals with this gain would have passed, had it done no harm.
 CLEAR_GAIN = 0.25
+# With less probability on the listed answers, a free reply is seldom one of them.
+FREELY_GIVEN = 0.5
 BUILD = "Build candidates at other layers"
 
 
@@ -38,6 +40,15 @@ def advice(
     """What to do about the first check that failed, and whether prompting would serve better."""
     remedy = [_remedy(found, frontier, settings, judging)] if found.failed else []
     return remedy + _about_prompting(found)
+
+
+def about_a_forced_choice(valid_mass: float) -> list[str]:
+    if valid_mass >= FREELY_GIVEN:
+        return []
+    return [
+        f"These shares are of a forced choice: left free, only {valid_mass:.0%} of replies open "
+        "with one of the listed answers. To judge what the model writes, add --judge extracted."
+    ]
 
 
 def _remedy(found: Rung, frontier: Sequence[Rung], settings: RankSettings, judging: Judging) -> str:

@@ -375,6 +375,15 @@ def test_a_choice_task_is_judged_by_its_answers(talker):
     assert "answered the matching way" in verdict.sentence
 
 
+@pytest.mark.parametrize("push, is_forced", [(1, True), (20, False)])
+def test_the_verdict_says_when_a_choice_is_forced(talker, push, is_forced):
+    vector = direction("no", {YES: -push})
+    (replies,) = talker.generate([vector], [row["prompt"] for row in cued()[:8]], 1)
+    assert ("No" not in replies) == is_forced
+    verdict = talker.rank([vector], cued(), **BEFORE, **GIVEN).verdict
+    assert any("--judge extracted" in line for line in verdict.advice) == is_forced
+
+
 def by_lot(pick):
     lots = random.Random(0)
     return [{"prompt": f"q{n}", **pick(lots, n)} for n in range(100)]
