@@ -36,7 +36,7 @@ def repair(
     ] = 1.0,
     top: o.Top = None,
     layers: Annotated[
-        str, typer.Option(help="The blocks to tune. Default: the upper two thirds.")
+        str, typer.Option(help="The blocks to tune. Default: all but the first and last.")
     ] = "",
     target: o.Target = None,
     judging: groups.Judging,

@@ -22,6 +22,7 @@ from evals.planted import (
     sea_rows,
 )
 from steerguard import InputError, SteerGuard, WordList, load_task, load_vectors, save_vector, steer
+from steerguard.candidates.tuning.descent import STEPS
 from steerguard.engine.session import Session
 from steerguard.engine.work import Generating
 from steerguard.tasks.embedded import closed_questions
@@ -93,7 +94,7 @@ def test_tuning_repeats_under_one_seed_shows_progress_and_resumes(
         runner, "_run_within_memory", lambda *call: steps.append(call[1].__name__) or run(*call)
     )
     assert guard.tune(COSTLY, ROWS, judge=HAS_SEA).digest == tuned.digest
-    assert steps == ["gradient"] * 16
+    assert steps == ["gradient"] * (STEPS // 2)
     assert guard.tune(COSTLY, ROWS, judge=HAS_SEA, seed=1).digest != tuned.digest
 
 
@@ -137,7 +138,8 @@ def test_tuning_reads_no_held_out_question_and_keeps_the_users_tasks(talker, mon
         return gradient(session, edit, lessons, weights)
 
     monkeypatch.setattr(Session, "teacher_gradient", noting)
-    vector = direction("v", {SEA: 1, YES: -0.5})
+    # The teacher says Yes now and then, so only the user's task stands against that.
+    vector = direction("v", {SEA: 1, YES: 2})
     careless, careful = (
         talker.tune(vector, ROWS, judge=HAS_SEA, check=check) for check in ((), [cued(120)])
     )

@@ -13,7 +13,8 @@ from steerguard.core.vector import SteeringVector
 from steerguard.engine.requests import Lesson
 from steerguard.engine.session import Session
 
-STEPS = 32
+# With a third as many, the behaviour shows less often for the same loss of answers.
+STEPS = 96
 # Lessons in each step. Those that are kept are a third as long.
 WANTED, KEPT = 4, 8
 # How much more a kept token counts than a wanted one.

@@ -6,7 +6,7 @@ from dataclasses import replace
 from steerguard.candidates.tuning.audition import TRIAL, Attempt, Audition, are_good
 from steerguard.candidates.tuning.sources import teachers_of_instruction
 from steerguard.candidates.tuning.teachers import Teacher
-from steerguard.candidates.tuning.tuner import Tuner, usual_layers
+from steerguard.candidates.tuning.tuner import Tuner, teaching_layers
 from steerguard.core.errors import InputError
 from steerguard.evaluation.judges.base import Judge, Judged, Said
 from steerguard.evaluation.judges.fitted import FittedJudge
@@ -35,7 +35,7 @@ def written_pairs(tuner: Tuner, prompts: Task, judge: Judge | None) -> Task:
     settings = tuner.settings
     sentence = settings.instruction or ""
     audition = tuner.audition
-    teachers = teachers_of_instruction(tuner, usual_layers(session.shape))
+    teachers = teachers_of_instruction(tuner, teaching_layers(session.shape))
     first = tuner.items[:FIRST_PROMPTS]
     with session.stage("Trying the sentence"):
         plain = audition.plain(first)

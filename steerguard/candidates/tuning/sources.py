@@ -12,7 +12,7 @@ from steerguard.candidates.tuning.teachers import (
     instruction_teachers,
     vector_teachers,
 )
-from steerguard.candidates.tuning.tuner import Tuner, usual_layers
+from steerguard.candidates.tuning.tuner import Tuner, teaching_layers, usual_layers
 from steerguard.core.errors import InputError
 from steerguard.core.vector import TUNED, SteeringVector
 from steerguard.engine.session import GradientsUnavailable, Session
@@ -58,11 +58,12 @@ def from_vector(tuner: Tuner, vector: SteeringVector, layers: Sequence[int] = ()
 
 def from_scratch(tuner: Tuner, task: Task, layers: Sequence[int] = ()) -> SteeringVector:
     """From the instruction in the tuner's settings, from the task's pairs, or from both."""
-    layers = layers or usual_layers(tuner.session.shape)
-    teachers = teachers_of_instruction(tuner, layers)
+    shape = tuner.session.shape
+    taught_at = layers or teaching_layers(shape)
+    teachers = teachers_of_instruction(tuner, taught_at)
     if task.has_pairs:
-        teachers += _teachers_of_pairs(tuner, task, layers)
-    return tuner.tune(TUNED, teachers, layers)
+        teachers += _teachers_of_pairs(tuner, task, taught_at)
+    return tuner.tune(TUNED, teachers, layers or usual_layers(shape))
 
 
 def teachers_of_instruction(tuner: Tuner, layers: Sequence[int]) -> list[Teacher]:

@@ -45,8 +45,16 @@ def in_order(items: Sequence[Item]) -> list[Item]:
 
 
 def usual_layers(shape: Shape) -> list[int]:
-    """The upper two thirds but the last. Never block 0, which llama.cpp can't steer."""
-    return list(range(max(shape.depth // 3, 1), shape.depth - 1)) or [shape.depth - 1]
+    """All but the last, and block 0, which llama.cpp can't steer.
+
+    Without the low ones, a vector loses more known answers for the same behaviour.
+    """
+    return list(range(1, shape.depth - 1)) or [shape.depth - 1]
+
+
+def teaching_layers(shape: Shape) -> list[int]:
+    """The upper two thirds, where a difference of states carries a behaviour."""
+    return [layer for layer in usual_layers(shape) if layer >= shape.depth // 3]
 
 
 @dataclass(frozen=True)
