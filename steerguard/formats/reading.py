@@ -40,8 +40,8 @@ def read_file(source: Source) -> Sequence[Candidates]:
 
 
 def _read(source: Source) -> Sequence[Candidates]:
-    container = containers.container_of(source.path)
     suffix = source.path.suffix.lower()
+    container = containers.container_of(source.path) or ("json" if suffix == ".json" else None)
     if container == "gguf":
         return control_vector.read(source)
     if container == "json" and suffix not in (".jsonl", ".csv", ".md", ".txt", ".toml", ".log"):

@@ -117,6 +117,13 @@ def test_a_faulty_config_is_refused_by_its_setting(tmp_path, config, cause):
         load_sae(tmp_path)
 
 
+def test_a_config_that_opens_with_a_comment_is_refused_by_its_line(tmp_path):
+    safetensors.torch.save_file({"W_dec": STATES}, tmp_path / "sae_weights.safetensors")
+    (tmp_path / "cfg.json").write_text('// mine\n{"hook_name": "blocks.2.hook_resid_post"}')
+    with pytest.raises(InputError, match="cfg.json: line 1: broken or cut JSON"):
+        load_vectors(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("module", "kind", "options"),
     [
