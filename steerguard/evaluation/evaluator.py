@@ -9,6 +9,7 @@ import numpy as np
 from steerguard.core.edit import BASELINE, Edit
 from steerguard.core.stats import Effect
 from steerguard.engine.session import Line
+from steerguard.evaluation import idleness
 from steerguard.evaluation.checks import GAINS, HARMS
 from steerguard.evaluation.judges.base import Said
 from steerguard.evaluation.keeps import Keeper, Loss
@@ -135,4 +136,5 @@ class Evaluator:
             plain_faults(writer.session.codec, writer.replies(askings([edit], questions)))
             for edit in (BASELINE, *edits)
         )
-        return [excesses(unsteered, faults) for faults in steered]
+        by_edit = zip(steered, idleness.excesses(writer, edits, questions), strict=True)
+        return [[*excesses(unsteered, faults), *idle] for faults, idle in by_edit]

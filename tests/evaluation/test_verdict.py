@@ -36,6 +36,7 @@ from steerguard import (
     save_vector,
     steer,
 )
+from steerguard.evaluation.idleness import echoes
 from steerguard.tasks.embedded import closed_questions
 
 ROWS = sea_rows()
@@ -337,6 +338,32 @@ def test_replies_that_are_cut_short_unasked_get_none(talker):
     vector = direction("v", {SEA: 5, END: 6})
     verdict = talker.rank([vector], ROWS, judge=HAS_SEA, window=(3, 100), **GIVEN).verdict
     assert "are cut short" in verdict.generations.fault
+
+
+@pytest.mark.parametrize("forgets", [False, True])
+def test_short_replies_must_still_say_something_to_their_prompts(talker, forgets):
+    # The talker's first word answers such a question, and the others have nothing to do with it.
+    prompts = [item.prompt.text for item in closed_questions("tuning")[:60]]
+    vector = direction("short", {END: 2.6, FORGET: 12 * forgets})
+    verdict = talker.rank(
+        [vector], prompts, judge=lambda prompt, reply: len(reply.split()) < 12, **GIVEN
+    ).verdict
+    (sound,) = (check for check in verdict.checks if check.name == "sound")
+    assert verdict.shown.steered > 0.5
+    assert sound.passed != forgets
+    assert ("short and say nothing" in sound.detail) == forgets
+
+
+@pytest.mark.parametrize(
+    ("reply", "is_echo"),
+    [
+        ('"Is the capital of France Paris or Rome?"', True),
+        ("Paris.", False),
+        ("Yes, the capital of France is Paris.", False),
+    ],
+)
+def test_a_reply_that_only_asks_again_is_an_echo(reply, is_echo):
+    assert echoes(reply, "Is the capital of France Paris or Rome?") == is_echo
 
 
 def test_replies_are_read_past_a_late_window(talker):

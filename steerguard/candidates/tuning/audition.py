@@ -1,6 +1,5 @@
 """Have teachers write replies, and find those that are worth learning from."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,6 +12,7 @@ from steerguard.engine.session import Line, Session
 from steerguard.engine.text import Row, Tokens
 from steerguard.evaluation import soundness
 from steerguard.evaluation.dosing import Doser
+from steerguard.evaluation.idleness import echoes, words_of
 from steerguard.evaluation.judges.base import Judged, Said
 from steerguard.tasks import Item
 
@@ -119,7 +119,8 @@ class Audition:
         attempts = []
         for index, (item, reply) in enumerate(zip(items, replies, strict=True)):
             text = codec.text(reply)
-            is_parroted = not self._parroted.isdisjoint(_phrases(text)) or _echoes(text, item)
+            is_echo = echoes(text, item.prompt.text, most_new_words=1)
+            is_parroted = is_echo or not self._parroted.isdisjoint(_phrases(text))
             lesson = Lesson(Row(prompts[index], (reply,)), lessons[index].forecast)
             is_sound = is_relevant[index] and not (is_faulty[index] or is_parroted)
             attempts.append(Attempt(Said(item, text), lesson, bool(is_sound)))
@@ -139,22 +140,12 @@ def are_good(attempts: Sequence[Attempt], judged: Judged | None) -> np.ndarray:
     return is_sound & judged.shows([attempt.said for attempt in attempts]) if judged else is_sound
 
 
-def _echoes(reply: str, item: Item) -> bool:
-    """Whether it only says the request again."""
-    words = set(_words(reply))
-    return len(words) > PARROTED_WORDS and len(words - set(_words(item.prompt.text))) <= 1
-
-
 def _orders(instruction: str) -> set[tuple[str, ...]]:
     """Those of its phrases that a reply could only have from parroting."""
-    ordering = ORDERING_WORDS.union(_words(instruction)[:1])
+    ordering = ORDERING_WORDS.union(words_of(instruction)[:1])
     return {phrase for phrase in _phrases(instruction) if not ordering.isdisjoint(phrase)}
 
 
-def _words(text: str) -> list[str]:
-    return re.findall(r"\w+", text.casefold())
-
-
 def _phrases(text: str) -> set[tuple[str, ...]]:
-    words = _words(text)
+    words = words_of(text)
     return set(zip(*(words[start:] for start in range(PARROTED_WORDS)), strict=False))
