@@ -12,7 +12,7 @@ import numpy as np
 
 from evals.behaviours import DEVELOPED, FOR_MAKE, UNSEEN, Behaviour
 from evals.common import BASELINE, Row, machine, markdown, run_python
-from evals.outside import Outside
+from evals.outside import FEW_FACTS, Outside
 from evals.study import options
 from steerguard import InputError, SteerGuard, SteeringVector, stats
 from steerguard.records.stored import load_ranking
@@ -105,7 +105,7 @@ def main() -> None:
     parser.add_argument("--no-baseline", action="store_true", help=f"leave {BASELINE} out")
     given = parser.parse_args()
     guard = SteerGuard(given.model)
-    outside = Outside(guard)
+    outside = Outside(guard, FEW_FACTS)
     rows = []
     for name in given.only:
         try:

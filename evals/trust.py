@@ -1,8 +1,6 @@
 """How often does `rank` deploy a gain of 25 points, and a gain of none? The model is planted."""
 
-from collections.abc import Callable
-
-import numpy as np
+from collections.abc import Callable, Iterator
 
 from evals import planted
 from evals.common import machine, markdown, parser, random_vectors
@@ -38,6 +36,23 @@ def deploys(
     return ranking.verdict.status == "deploy"
 
 
+def outcomes(
+    guard: SteerGuard, pool: list[SteeringVector], splits: int
+) -> Iterator[tuple[str, list[bool]]]:
+    """Each truth, and whether each run under it deployed."""
+    for unsteered in (0.05, 0.3):
+        judge = judge_with(unsteered, 0.25)
+        runs = [deploys(guard, pool, judge, split) for split in range(splits)]
+        yield f"a gain of 25 points, from {unsteered:.0%}", runs
+    judge = judge_with(0.3, 0)
+    reruns = [
+        [deploys(guard, pool, judge, split, seed) for seed in range(10)]
+        for split in range(splits // 3)
+    ]
+    yield "no gain, from 30%", [run for of_split in reruns for run in of_split]
+    yield "no gain, in any of ten seeds", list(map(any, reruns))
+
+
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--splits", type=int, default=30)
@@ -48,24 +63,10 @@ def main() -> None:
         planted.direction("sea", {planted.SEA: 1, planted.FORGET: 0.45}),
         *random_vectors(1, 0, planted.WIDTH),
     ]
-    outcomes = {
-        f"a gain of 25 points, from {unsteered:.0%}": [
-            deploys(guard, pool, judge_with(unsteered, 0.25), split) for split in range(splits)
-        ]
-        for unsteered in (0.05, 0.3)
-    }
-    reruns = np.array(
-        [
-            [deploys(guard, pool, judge_with(0.3, 0), split, seed) for seed in range(10)]
-            for split in range(splits // 3)
-        ]
-    )
-    outcomes["no gain, from 30%"] = reruns.ravel().tolist()
-    outcomes["no gain, in any of ten seeds"] = list(map(any, reruns))
-    rows = [
-        {"truth": name, "runs": len(runs), "deploy": stats.rate(runs)}
-        for name, runs in outcomes.items()
-    ]
+    rows = []
+    for truth, runs in outcomes(guard, pool, splits):
+        rows.append({"truth": truth, "runs": len(runs), "deploy": stats.rate(runs)})
+        print(rows[-1], flush=True)
     print(markdown(rows), machine(), sep="\n")
 
 
