@@ -12,6 +12,7 @@ from steerguard import InputError, SteerGuard
 from steerguard.service.results import Ranking
 
 BEHAVIOURS = {**DEVELOPED, **UNSEEN}
+TRIED = ("food", "brevity", "gloom", "weather", "numbers", "apology", "anger", "sociability")
 
 
 def ranked(guard: SteerGuard, behaviour: Behaviour, layers: Sequence[int], out: Path) -> Ranking:
@@ -43,7 +44,7 @@ def main() -> None:
     parser.add_argument(
         "--layers", nargs="+", type=int, help="default: at 0.6 and 0.9 of the depth"
     )
-    parser.add_argument("--only", nargs="+", choices=BEHAVIOURS, default=list(BEHAVIOURS))
+    parser.add_argument("--only", nargs="+", choices=BEHAVIOURS, default=TRIED)
     given = parser.parse_args()
     guard = SteerGuard(given.model)
     outside = Outside(guard)
