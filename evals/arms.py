@@ -15,7 +15,7 @@ import numpy as np
 from evals.behaviours import Behaviour
 from evals.common import Row, machine, markdown
 from evals.in_use import BEHAVIOURS
-from evals.outside import FEW_FACTS, Outside
+from evals.outside import Outside
 from evals.study import options
 from steerguard import SteerGuard, SteeringVector
 
@@ -98,7 +98,7 @@ def main() -> None:
     parser.add_argument("--layer", type=int, help="default: at 0.6 of the depth")
     given = parser.parse_args()
     guard = SteerGuard(given.model)
-    outside = Outside(guard, FEW_FACTS)
+    outside = Outside(guard)
     layer = given.layer or guard.shape.depth * 6 // 10
     found = {}
     for name in given.only:

@@ -2,7 +2,6 @@
 
 import gc
 
-import bitsandbytes
 import nnsight
 import peft
 import pytest
@@ -103,6 +102,8 @@ def test_a_guard_keeps_no_weights_that_its_model_has_let_go():
 
 
 def test_a_fresh_8_bit_model_is_scored_and_not_spoiled():
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+
     def quantised():
         model = tiny.model()
         for block in model.model.layers:
