@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import random
 import resource
+import shutil
 import signal
 from dataclasses import replace
 
@@ -235,6 +236,21 @@ def retemplated():
     return SteerGuard((planted.steerable(), tokenizer))
 
 
+def unchanged():
+    return SteerGuard((planted.steerable(), tiny.tokenizer()))
+
+
+def figures_of_a_ranking(guard=unchanged, vectors=POOL[:1], task=ROWS, **more):
+    verdict = guard().rank(vectors, task, **QUICK, **more).verdict
+    return verdict.effect.mean, verdict.chance
+
+
+@pytest.fixture(scope="module")
+def earlier_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("earlier")
+    return folder, figures_of_a_ranking(out=folder)
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -250,20 +266,12 @@ def retemplated():
     ],
     ids=lambda change: getattr(change.get("guard"), "__name__", next(iter(change))),
 )
-def test_changing_anything_that_matters_recomputes(tmp_path_factory, change):
-    def rank(
-        guard=lambda: SteerGuard((planted.steerable(), tiny.tokenizer())),
-        vectors=POOL[:1],
-        task=ROWS,
-        **more,
-    ):
-        verdict = guard().rank(vectors, task, **QUICK, **more).verdict
-        return verdict.effect.mean, verdict.chance
-
-    out = tmp_path_factory.getbasetemp() / "keyed"
-    before = rank(out=out, force=True)
+def test_changing_anything_that_matters_recomputes(earlier_run, tmp_path, change):
+    folder, before = earlier_run
+    out = shutil.copytree(folder, tmp_path / "run")
     with pytest.raises(InputError, match="finished result for other inputs"):
-        rank(out=out, **change)
-    after = rank(out=out, force=True, **change)
+        figures_of_a_ranking(out=out, **change)
+    after = figures_of_a_ranking(out=out, force=True, **change)
     assert after != before
-    assert after == pytest.approx(rank(**change), abs=2e-5 if "guard" not in change else 0.02)
+    afresh = figures_of_a_ranking(**change)
+    assert after == pytest.approx(afresh, abs=2e-5 if "guard" not in change else 0.02)
