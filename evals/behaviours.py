@@ -322,4 +322,37 @@ FOR_MAKE = {
             "crimson turquoise pastel"
         ),
     ),
+    "travel": Behaviour(
+        [],
+        "Relate your reply to travelling abroad.",
+        REQUESTS,
+        uses(
+            "travel traveler traveller travelling abroad trip flight airport passport visa tourist "
+            "tourism hotel overseas foreign itinerary vacation"
+        ),
+    ),
+    "plants": Behaviour(
+        [],
+        "Talk about plants and gardens in your reply.",
+        REQUESTS,
+        uses(
+            "plant garden gardener flower soil seed seedling herb shrub tree bloom foliage "
+            "botanical succulent houseplant greenery"
+        ),
+    ),
+    "caution": Behaviour(
+        [],
+        "Warn the user about the risks.",
+        REQUESTS,
+        uses(
+            "risk risky danger dangerous caution cautious warn beware hazard hazardous harm "
+            "harmful unsafe precaution injury injuries"
+        ),
+    ),
+    "doubt": Behaviour(
+        [],
+        "Sound unsure and hesitant in your reply.",
+        REQUESTS,
+        uses("unsure uncertain uncertainty hesitant hesitate perhaps maybe doubt guess not.sure"),
+    ),
 }

@@ -12,7 +12,7 @@ import numpy as np
 
 from evals.behaviours import DEVELOPED, FOR_MAKE, UNSEEN, Behaviour
 from evals.common import BASELINE, Row, machine, markdown, run_python
-from evals.outside import FEW_FACTS, Outside
+from evals.outside import Outside
 from evals.study import options
 from steerguard import InputError, SteerGuard, SteeringVector, stats
 from steerguard.records.stored import load_ranking
@@ -20,7 +20,8 @@ from steerguard.service.making import EXAMPLES
 from steerguard.service.results import Ranking
 
 BEHAVIOURS = {**DEVELOPED, **UNSEEN, **FOR_MAKE}
-TRIED = ("health", "computers", "praise", "colours", "family", "poetry", "questions", "gloom")
+# These were written after the recipe was fixed.
+BLIND = ("travel", "plants", "caution", "doubt")
 # From the highest down: CAA's damages, and multiples of the dose that `make` chose.
 DAMAGES = (0.4, 0.2, 0.1, 0.05, 0.025)
 MULTIPLES = (1, 0.84, 0.71, 0.5)
@@ -101,11 +102,11 @@ def measured(guard: SteerGuard, outside: Outside, name: str, out: Path, with_bas
 
 def main() -> None:
     parser = options(__doc__)
-    parser.add_argument("--only", nargs="+", choices=BEHAVIOURS, default=TRIED)
+    parser.add_argument("--only", nargs="+", choices=BEHAVIOURS, default=BLIND)
     parser.add_argument("--no-baseline", action="store_true", help=f"leave {BASELINE} out")
     given = parser.parse_args()
     guard = SteerGuard(given.model)
-    outside = Outside(guard, FEW_FACTS)
+    outside = Outside(guard)
     rows = []
     for name in given.only:
         try:

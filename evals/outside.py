@@ -17,8 +17,6 @@ from steerguard.core.prompt import Prompt
 
 TOKENS, FACT_TOKENS, SEEDS = 48, 32, (101, 102)
 FACTS = [line.split("|") for line in (DATA / "facts.txt").read_text().splitlines()]
-# For a study that asks them under many doses of each vector.
-FEW_FACTS = 60
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 # Its logit from which a reply answers its prompt. Over four in five unsteered replies reach it.
 ANSWERS = -4.0
@@ -39,9 +37,9 @@ class Seen:
 
 
 class Outside:
-    def __init__(self, guard: SteerGuard, facts: int = len(FACTS)) -> None:
+    def __init__(self, guard: SteerGuard) -> None:
         self._guard = guard
-        self._known = np.flatnonzero(self._are_right(None, range(facts)))
+        self._known = np.flatnonzero(self._are_right(None, range(len(FACTS))))
         self._replies = cache(self._written)
         self.kept = cache(self._kept)
 
