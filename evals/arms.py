@@ -19,7 +19,7 @@ from evals.outside import Outside
 from evals.study import options
 from steerguard import SteerGuard, SteeringVector
 
-TRIED = ("food", "brevity", "bullets", "anger")
+TRIED = ("food", "brevity", "bullets", "anger", "weather", "gloom", "apology", "numbers")
 DAMAGES = (0.1, 0.2, 0.4)
 # Tuning is compared with CAA where this share of replies show the behaviour, if both get so far.
 EQUAL_SHARE = 0.5
