@@ -102,6 +102,7 @@ def cramped(model_folder, out, limit):
         job("rank", model_folder, out)
 
 
+@pytest.mark.slow
 def test_ctrl_c_and_a_full_disk_leave_only_saved_work(model_folder, ranked, tmp_path):
     for arguments, status in (
         (("cramped", model_folder, tmp_path, 60_000), 0),
@@ -266,6 +267,7 @@ def earlier_run(tmp_path_factory):
     ],
     ids=lambda change: getattr(change.get("guard"), "__name__", next(iter(change))),
 )
+@pytest.mark.slow
 def test_changing_anything_that_matters_recomputes(earlier_run, tmp_path, change):
     folder, before = earlier_run
     out = shutil.copytree(folder, tmp_path / "run")

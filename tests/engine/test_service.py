@@ -23,6 +23,7 @@ def test_eight_threads_get_the_serial_results(guard):
     assert together == [call(guard, index) for index in range(32)]
 
 
+@pytest.mark.slow
 def test_eight_threads_rank_as_one_does(steerable):
     def rank(seed):
         return steerable.rank(

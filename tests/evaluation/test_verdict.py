@@ -471,6 +471,7 @@ def test_a_push_fails_even_where_it_beats_a_model_that_is_always_wrong(talker):
     assert verdict.shown.gain.mean == pytest.approx(0.5) and failed(verdict) == ["labels"]
 
 
+@pytest.mark.slow
 def test_a_fixed_pair_with_a_few_rows_swapped_is_no_label_task(talker):
     rows = [{"prompt": prompt(n), **pair("sea wave", "w30 w31", n % 33)} for n in range(200)]
     result = talker.rank([SEA_ONLY], rows, judge=None, **QUICK).result

@@ -120,6 +120,7 @@ def test_the_order_of_the_pool_and_of_the_rows_changes_nothing(steerable, ranked
     assert again.result == ranked[1].result
 
 
+@pytest.mark.slow
 def test_scaled_and_negated_copies_tie_and_count_once(steerable):
     v = SteeringVector("v", {1: planted.good()[1] + 0.01 * tiny.direction(1, planted.WIDTH)})
     pool = [

@@ -39,6 +39,7 @@ def decoys(count):
 
 
 @pytest.mark.parametrize("method", ["gradient", "racing"])
+@pytest.mark.slow
 def test_a_quiet_vector_beats_loud_decoys_whatever_the_pools_size(method):
     model = without_gradients().model if method == "racing" else planted.steerable()
     with torch.no_grad():

@@ -110,6 +110,7 @@ def test_the_printed_command_serves_an_adapter_and_verify_tells_it_from_none(cli
         assert out and (status, json.loads(out)["status"]) == expected, err
 
 
+@pytest.mark.slow
 def test_a_winners_adapter_is_confirmed_itself_and_one_that_fails_is_refused(tmp_path, monkeypatch):
     steerable = SteerGuard(
         (planted.steerable(slope=planted.VISIBLE, intermediate_size=1024), tiny.tokenizer())

@@ -104,6 +104,7 @@ def run(ranked, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", [name for name in TARGETS if name != "lora"])
+@pytest.mark.slow
 def test_an_export_is_dosed_and_confirmed_in_positions_that_its_engine_steers(
     steerable, ranked, run, tmp_path, name
 ):
