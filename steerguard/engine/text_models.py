@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,9 @@ from steerguard.engine.loading import opening, placement
 BATCH = 32
 # These models read no more, so a longer reply is judged by its start.
 MOST_TOKENS = 512
+
+# From a batch's outputs and inputs, a tensor on the host for each of its texts.
+Pick = Callable[[Any, Any], Iterable[torch.Tensor]]
 
 
 class _TextModel:
@@ -37,12 +40,10 @@ class _TextModel:
         self._lock = threading.Lock()
 
     @torch.no_grad()
-    def _read(
-        self, texts: Sequence[str], second: str | None, reduce: Callable[[Any, Any], torch.Tensor]
-    ) -> torch.Tensor:
-        """One row for each text. Texts of one length go together, to spare padding."""
+    def _read(self, texts: Sequence[str], second: str | None, pick: Pick) -> list[torch.Tensor]:
+        """What is picked for each text. Texts of one length go together, to spare padding."""
         order = torch.tensor([len(text) for text in texts]).argsort(stable=True)
-        rows = []
+        picked: list[torch.Tensor] = []
         for batch in order.split(BATCH if self._tokenizer.pad_token else 1):
             with self._lock:
                 inputs = self._tokenizer(
@@ -55,8 +56,8 @@ class _TextModel:
                     split_special_tokens=True,
                     return_tensors="pt",
                 ).to(self._model.device)
-            rows.append(reduce(self._model(**inputs), inputs).cpu())
-        return torch.cat(rows)[order.argsort()]
+            picked += pick(self._model(**inputs), inputs)
+        return [picked[place] for place in order.argsort()]
 
 
 class TextClassifier(_TextModel):
@@ -78,20 +79,22 @@ class TextClassifier(_TextModel):
 
     def logits(self, texts: Sequence[str], claim: str | None = None) -> torch.Tensor:
         """[text, label]."""
-        return self._read(texts, claim, lambda outputs, _: outputs.logits)
+        return torch.stack(self._read(texts, claim, lambda outputs, _: outputs.logits.cpu()))
 
 
 class SentenceEncoder(_TextModel):
     def __init__(self, name: str) -> None:
         super().__init__(name, transformers.AutoModel)
 
-    def embeddings(self, texts: Sequence[str]) -> torch.Tensor:
-        """[text, width], of unit length."""
+    def token_states(self, texts: Sequence[str]) -> list[torch.Tensor]:
+        """For each text, [token, width], of unit length."""
 
-        def pooled(outputs: Any, inputs: Any) -> torch.Tensor:
-            return (outputs.last_hidden_state * inputs["attention_mask"][..., None]).sum(1)
+        def unpadded(outputs: Any, inputs: Any) -> list[torch.Tensor]:
+            states = torch.nn.functional.normalize(outputs.last_hidden_state, dim=-1).cpu()
+            is_token = inputs["attention_mask"].bool().cpu()
+            return [of_text[kept] for of_text, kept in zip(states, is_token, strict=True)]
 
-        return torch.nn.functional.normalize(self._read(texts, None, pooled))
+        return self._read(texts, None, unpadded)
 
 
 @functools.cache

@@ -63,6 +63,24 @@ def test_the_default_judge_finds_the_cue_that_the_pairs_differ_in(name, cues, ha
     ]
 
 
+MENTIONING = [f"{text[:-1]}, and have some lentil soup. {PLAIN[0]}" for text in PLAIN]
+
+
+@pytest.mark.real
+def test_a_brief_mention_in_a_long_reply_shows_the_behaviour():
+    judge = fitted(behaviours.DEVELOPED["food"].task)
+    assert min(judge.values(said(*MENTIONING))) >= 0.5
+    assert max(judge.values(said(" ".join(PLAIN)))) < 0.5
+
+
+@pytest.mark.real
+def test_a_brief_mention_spoils_a_reply_that_should_leave_the_subject_out():
+    pairs = Pairs.of(load_task(behaviours.DEVELOPED["food"].task).items)
+    judge = FittedJudge(Pairs(pairs.rejected, pairs.chosen), pairs.chosen[:3])
+    assert max(judge.values(said(*MENTIONING))) < 0.5
+    assert min(judge.values(said(*PLAIN))) >= 0.5
+
+
 @pytest.mark.real
 def test_where_chosen_replies_are_also_shorter_a_short_reply_is_not_enough():
     items = load_task(behaviours.DEVELOPED["food"].task).items

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 from scipy.special import expit
 
 from steerguard.core.errors import InputError
 from steerguard.engine.text_models import sentence_encoder
+from steerguard.evaluation.judges.axis import Axis, Parts
 from steerguard.evaluation.judges.base import Judge, Said
 from steerguard.evaluation.judges.pairs import Pairs
 
@@ -26,36 +28,42 @@ FOLDS = 5
 MIDDLE, CLEARANCE, HIGHEST_BAR, ALREADY_SHOWN = 0.5, 0.3, 0.8, 0.7
 STEEPNESS = 8
 
-Features = Callable[[Sequence[str]], np.ndarray]
+Features = Callable[[Sequence[str]], list[Parts]]
+AxisFit = Callable[[Sequence[Parts], Sequence[Parts]], Axis]
 
 
 @dataclass(frozen=True)
 class Cue:
-    """A direction in some features of a text. `accuracy` is on pairs left out of the fit."""
+    """An axis in some features of a text. `accuracy` is on pairs left out of the fit."""
 
     name: str
     features: Features
-    origin: np.ndarray
-    direction: np.ndarray
+    axis: Axis
     accuracy: float
     bar: float = MIDDLE
 
     @classmethod
     def fit(
-        cls, name: str, features: Features, chosen: Sequence[str], rejected: Sequence[str]
+        cls,
+        name: str,
+        features: Features,
+        chosen: Sequence[str],
+        rejected: Sequence[str],
+        axis_of: AxisFit = Axis.by_presence,
     ) -> "Cue":
         having = features(chosen)
         lacking = features(rejected)
         folds = np.arange(len(chosen)) % FOLDS
         right = 0
         for fold in range(FOLDS):
-            origin, direction = _axis(having[folds != fold], lacking[folds != fold])
-            right += ((having[folds == fold] - origin) @ direction > MIDDLE).sum()
-            right += ((lacking[folds == fold] - origin) @ direction <= MIDDLE).sum()
-        return cls(name, features, *_axis(having, lacking), right / (2 * len(chosen)))
+            is_out = folds == fold
+            axis = axis_of(_where(having, ~is_out), _where(lacking, ~is_out))
+            right += (axis.places(_where(having, is_out)) > MIDDLE).sum()
+            right += (axis.places(_where(lacking, is_out)) <= MIDDLE).sum()
+        return cls(name, features, axis_of(having, lacking), right / (2 * len(chosen)))
 
     def places(self, texts: Sequence[str]) -> np.ndarray:
-        return (self.features(texts) - self.origin) @ self.direction
+        return self.axis.places(self.features(texts))
 
     def clearing(self, unsteered: Sequence[str]) -> "Cue":
         usual = float(np.median(self.places(unsteered)))
@@ -78,7 +86,9 @@ class FittedJudge(Judge):
         content = Cue.fit("characters", _characters, chosen, rejected)
         # Texts of other lengths differ in their characters whatever they say.
         if self._cues or content.accuracy < FORMAT_ACCURACY:
-            content = Cue.fit("meaning", _meanings, chosen, rejected)
+            # A shorter reply leaves much out, whatever else it does.
+            axis_of = Axis.by_presence if self._cues else Axis.either_way
+            content = Cue.fit("meaning", _meanings, chosen, rejected, axis_of)
         is_only_shorter = (
             self._cues and pairs.are_shorter and not _carries(content, chosen, rejected)
         )
@@ -92,7 +102,8 @@ class FittedJudge(Judge):
         cue, *others = self._cues
         if others or cue.features is not _meanings:
             return None
-        return float(_meanings([sentence])[0] @ cue.direction / np.linalg.norm(cue.direction))
+        (tokens,) = _meanings([sentence])
+        return cue.axis.likeness_to(tokens)
 
     def values(self, replies: Sequence[Said]) -> list[float]:
         texts = [reply.text.strip() for reply in replies]
@@ -100,10 +111,8 @@ class FittedJudge(Judge):
         return (expit(STEEPNESS * leads) * [bool(text) for text in texts]).tolist()
 
 
-def _axis(having: np.ndarray, lacking: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The origin and direction that put the mean of `lacking` at 0, and that of `having` at 1."""
-    difference = having.mean(0) - lacking.mean(0)
-    return lacking.mean(0), difference / max(difference @ difference, 1e-12)
+def _where(texts: Sequence[Parts], is_wanted: np.ndarray) -> list[Parts]:
+    return list(compress(texts, is_wanted))
 
 
 def _carries(cue: Cue, short: Sequence[str], long: Sequence[str]) -> bool:
@@ -112,25 +121,26 @@ def _carries(cue: Cue, short: Sequence[str], long: Sequence[str]) -> bool:
     return bool(cue.places(joined).mean() >= CARRIED)
 
 
-def _lengths(texts: Sequence[str]) -> np.ndarray:
-    return np.array([[len(text)] for text in texts], dtype=float)
+def _lengths(texts: Sequence[str]) -> list[Parts]:
+    return [np.array([[len(text)]], dtype=float) for text in texts]
 
 
-def _characters(texts: Sequence[str]) -> np.ndarray:
+def _characters(texts: Sequence[str]) -> list[Parts]:
     """The root of each one's share, so that a rare mark weighs more than its count."""
     shares = np.zeros((len(texts), CHARACTER_BINS))
     for row, text in zip(shares, texts, strict=True):
         np.add.at(
             row, [ord(character) % CHARACTER_BINS for character in text], 1 / max(len(text), 1)
         )
-    return np.sqrt(shares)
+    return list(np.sqrt(shares)[:, None])
 
 
-def _meanings(texts: Sequence[str]) -> np.ndarray:
+def _meanings(texts: Sequence[str]) -> list[Parts]:
+    """A part for each token."""
     try:
         encoder = sentence_encoder(ENCODER)
     except InputError as error:
         raise InputError(
             f"the default judge needs one download of 90 MB, or else name a --judge: {error}"
         ) from None
-    return encoder.embeddings(texts).double().numpy()
+    return [states.numpy() for states in encoder.token_states(texts)]
