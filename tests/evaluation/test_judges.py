@@ -13,6 +13,7 @@ from evals.planted import SEA, SEA_WORDS, direction, sea_rows
 from steerguard import Classifier, Endpoint, InputError, ServerError, export, load_task
 from steerguard.core.prompt import Prompt
 from steerguard.evaluation.judges import endpoint
+from steerguard.evaluation.judges.axis import Axis
 from steerguard.evaluation.judges.base import Said
 from steerguard.evaluation.judges.fitted import FittedJudge
 from steerguard.evaluation.judges.naming import as_judge
@@ -79,6 +80,12 @@ def test_a_brief_mention_spoils_a_reply_that_should_leave_the_subject_out():
     judge = FittedJudge(Pairs(pairs.rejected, pairs.chosen), pairs.chosen[:3])
     assert max(judge.values(said(*MENTIONING))) < 0.5
     assert min(judge.values(said(*PLAIN))) >= 0.5
+
+
+def test_where_both_sides_have_words_of_their_own_the_chosen_ones_are_looked_for():
+    gloomy, cheerful, plain = (np.tile(word, (3, 1)) for word in np.eye(3))
+    axis = Axis.either_way([np.vstack([gloomy, plain])], [np.vstack([1.05 * cheerful, plain])])
+    assert axis.places([plain, np.vstack([gloomy, cheerful])]) == pytest.approx([0, 1])
 
 
 @pytest.mark.real

@@ -10,6 +10,8 @@ Parts = np.ndarray
 
 # A text stands where its few most telling parts do. Its mean would drown a brief mention.
 TELLING = 3
+# Where each side has words of its own, as two tones do, the two gaps are within this ratio.
+CLEARLY = 1.25
 # In place of a zero to divide by, where the two sides are alike.
 TINY = 1e-12
 
@@ -29,16 +31,20 @@ class Axis:
 
     @classmethod
     def either_way(cls, having: Sequence[Parts], lacking: Sequence[Parts]) -> "Axis":
-        """Or for something that it leaves out, if that sets the sides further apart."""
+        """Or for something that it leaves out, if that sets the sides clearly further apart."""
         presence = cls.by_presence(having, lacking)
         absence = cls._along(-presence.direction, having, lacking)
-        return max(presence, absence, key=lambda axis: abs(axis.having - axis.lacking))
+        return absence if absence._gap > CLEARLY * presence._gap else presence
 
     @classmethod
     def _along(
         cls, direction: np.ndarray, having: Sequence[Parts], lacking: Sequence[Parts]
     ) -> "Axis":
         return cls(direction, _reach(lacking, direction).mean(), _reach(having, direction).mean())
+
+    @property
+    def _gap(self) -> float:
+        return abs(self.having - self.lacking)
 
     def places(self, texts: Sequence[Parts]) -> np.ndarray:
         return (_reach(texts, self.direction) - self.lacking) / (self.having - self.lacking or TINY)
