@@ -208,7 +208,7 @@ class Cases:
         model = llama.convert(self.guard.model, self.guard.tokenizer, self.folder / "model.gguf")
         with llama.serving(side_file.serve, model, *llama.EXACT) as url:
             verify = partial(self.guard.verify, steerguard.load_vectors(exported)[0], url)
-            yield Case("verify", "a tuned vector, on llama-server", verify, ["verify", exported, url])
+            yield Case("verify", "tuned, on llama-server", verify, ["verify", exported, url])
 
     def files(self) -> Iterator[Case]:
         for name, path in (("1 vector", self.vector_file), ("131,072 rows", self.pool(131_072))):
