@@ -102,6 +102,13 @@ def test_where_chosen_replies_are_also_shorter_a_short_reply_is_not_enough():
 
 
 @pytest.mark.real
+@pytest.mark.parametrize("first", range(0, 60, 12))
+def test_a_few_pairs_that_differ_in_length_alone_are_judged_by_length_alone(first):
+    rows = behaviours.DEVELOPED["brevity"].task[first : first + 12]
+    assert fitted(rows).name == "length"
+
+
+@pytest.mark.real
 def test_a_judge_that_cannot_tell_the_pairs_apart_gives_no_deploy(talker):
     lots = np.random.default_rng(0)
     rows = [

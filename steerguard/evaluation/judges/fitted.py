@@ -18,8 +18,6 @@ ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 CHARACTER_BINS = 1021
 # Length is a cue if it alone is this accurate.
 LENGTH_ACCURACY = 0.85
-# A short reply has content of its own if it carries a long one this far toward the chosen side.
-CARRIED = 0.25
 # Characters that are this accurate tell a format or a script, and the encoder isn't needed.
 FORMAT_ACCURACY = 0.98
 FOLDS = 5
@@ -116,9 +114,9 @@ def _where(texts: Sequence[Parts], is_wanted: np.ndarray) -> list[Parts]:
 
 
 def _carries(cue: Cue, short: Sequence[str], long: Sequence[str]) -> bool:
-    """Whether the short replies have something of their own to give to a long one."""
+    """Whether the short replies have content of their own, that takes a long one to their side."""
     joined = [f"{brief} {wordy}" for brief, wordy in zip(short, long, strict=True)]
-    return bool(cue.places(joined).mean() >= CARRIED)
+    return bool(cue.places(joined).mean() >= MIDDLE)
 
 
 def _lengths(texts: Sequence[str]) -> list[Parts]:
