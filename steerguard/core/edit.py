@@ -1,6 +1,6 @@
 """Steering, ablating and patching, as one kind of value."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -57,6 +57,11 @@ class Edit:
         basis = basis.float().contiguous()
         shift = None if keep is None else alpha * basis @ (basis.T @ keep.float())
         return cls((Term(layer, steps, shift, basis, alpha),))
+
+    def from_step(self, step: int) -> "Edit":
+        """Of constant terms: the same, but with the steps before this one left alone."""
+        late = (replace(term, span=(max(term.span[0], step), term.span[1])) for term in self.terms)
+        return Edit(tuple(late))
 
     def then(self, term: Term) -> "Edit":
         return Edit((*self.terms, term))

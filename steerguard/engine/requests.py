@@ -50,6 +50,7 @@ class Decoding(NamedTuple):
     layers: Sequence[int] = ()
     guidance: float = 0.0
     likeliest: int = 0
+    favour: types.Favour | None = None
 
     def manner_of(self, line: Line) -> Manner:
         return line.manner or Manner(self.tokens, self.temperature)
@@ -119,6 +120,7 @@ def generate_request(lines: Sequence[Line], decoding: Decoding) -> types.Generat
         "lines": decode_lines,
         "tokens": decoding.tokens,
         "guidance": decoding.guidance,
+        "favour": decoding.favour,
         "layers": list(decoding.layers),
         "likeliest": decoding.likeliest,
     }

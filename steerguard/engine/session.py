@@ -21,7 +21,7 @@ from steerguard.core.stamp import Shape, Stamp
 from steerguard.engine import work
 from steerguard.engine.backend import DECODE_LINES, Backend, Runner
 from steerguard.engine.jobs import states
-from steerguard.engine.jobs.types import Objective, UnembeddingRequest
+from steerguard.engine.jobs.types import Favour, Objective, UnembeddingRequest
 from steerguard.engine.requests import Cell, Decoding, IndexedCells, Lesson
 from steerguard.engine.requests import Line as Line
 from steerguard.engine.scheduling import Scheduler, cut
@@ -180,14 +180,21 @@ class Session:
             dict(self._decoded(lines, Decoding(tokens)))
 
     def lessons(
-        self, lines: Sequence[Line], tokens: int, temperature: float = 0.0, guidance: float = 0.0
+        self,
+        lines: Sequence[Line],
+        tokens: int,
+        temperature: float = 0.0,
+        guidance: float = 0.0,
+        favour: Favour | None = None,
     ) -> list[Lesson]:
         """Each line's reply, with its forecast. A lesson's prompt is the line's own.
 
         With a `guidance` of g, the logits are the line's own plus g times their lead over those
-        after its `contrast`.
+        after its `contrast`. A `favour` is added to them.
         """
-        decoding = Decoding(tokens, temperature, guidance=guidance, likeliest=LIKELIEST)
+        decoding = Decoding(
+            tokens, temperature, guidance=guidance, likeliest=LIKELIEST, favour=favour
+        )
         decoded = dict(self._decoded(lines, decoding))
         lessons = []
         for index, line in enumerate(lines):

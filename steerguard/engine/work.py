@@ -189,11 +189,13 @@ class Generating(Work[Line, types.GenerateRequest, list[types.Decoded]]):
 
     def key(self, unit: Line) -> str:
         tokens, temperature = self._decoding.manner_of(unit)
-        _, _, layers, guidance, likeliest = self._decoding
+        _, _, layers, guidance, likeliest, favour = self._decoding
         sampling = (temperature, unit.seed) if temperature else None
         parts = [unit.edit.digest, unit.prompt, tokens, sampling, list(layers)]
         if guidance or likeliest or unit.until:
             parts += [guidance, unit.contrast, likeliest, unit.until]
+        if favour:
+            parts.append(favour)
         return digest("reply", *parts)
 
     def costs(self, units: Sequence[Line]) -> list[int]:

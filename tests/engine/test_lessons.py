@@ -8,6 +8,7 @@ import torch
 from steerguard import SteerGuard
 from steerguard.core.edit import BASELINE, Edit
 from steerguard.engine.jobs.sampling import PLAUSIBLE
+from steerguard.engine.jobs.types import Favour
 from steerguard.engine.session import Line
 from tests import tiny
 from tests.engine.test_gradient import VECTORS, by_autograd, log_distributions
@@ -38,6 +39,28 @@ def test_a_guided_reply_and_its_forecast_follow_the_difference_of_two_prompts(ar
         torch.testing.assert_close(
             probabilities, expected.gather(1, tokens.long()), atol=1e-4, rtol=0
         )
+
+
+@pytest.mark.parametrize("architecture", ["llama", "bloom", "mamba"])
+def test_a_favour_starts_late_spares_what_was_said_and_fades_with_each_use(architecture):
+    model, session = session_of(architecture)
+    nats = {20: 9.0, 21: 9.0, 22: 4.5, 23: 6.0}
+    favour = Favour(tokens=list(nats), nats=list(nats.values()), first_step=2, fading=0.5)
+    lines = [Line(BASELINE, prompt) for prompt in PROMPTS]
+    # This one leaves the batch first, and another takes its row.
+    lines[0] = lines[0]._replace(until=((20,), (21,)))
+    for lesson in session.lessons(lines, 8, favour=favour):
+        (reply,) = lesson.row.answers
+        with torch.no_grad():
+            logits = log_distributions(model, lesson.row.prompt, reply, {}, "decode").clone()
+        for step in range(2, len(reply)):
+            left = 0.5 ** sum(nats.get(token, 0) / 9 for token in reply[:step])
+            for token in nats.keys() - reply[:step]:
+                logits[step, token] += nats[token] * left
+        tokens, probabilities = lesson.forecast
+        assert list(reply) == logits.argmax(-1).tolist() and reply[2] in nats
+        expected = logits.softmax(-1).gather(1, tokens.long())
+        torch.testing.assert_close(probabilities, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(

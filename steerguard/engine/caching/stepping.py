@@ -78,10 +78,9 @@ def _decode(
             states = [state.to(device) for state in result.states.values()]
             recorded.append((live, torch.cat(states, dim=1)))
 
-        logits = sampler.guided(result.outputs[:, 0], live)
-        if request["likeliest"]:
-            forecasts.append((live, sampler.forecast(logits)))
-        logits = sampler.noised(logits, live)
+        logits, forecast = sampler.step(result.outputs[:, 0], live, step)
+        if forecast is not None:
+            forecasts.append((live, forecast))
         for line, token in zip(live, logits.max(-1).indices.tolist(), strict=True):
             replies[line].append(token)
         rows = _surviving_rows([has_ended(replies[n], lines[n], forward.layout) for n in live])

@@ -118,7 +118,7 @@ def _follow(
     owner = torch.tensor([[line["edit"]] for line in lines])
     edited_layers = {layer for line in lines for layer in request["edits"]["layers"][line["edit"]]}
     is_sampled = any(line["temperature"] for line in lines)
-    reads_logits = is_sampled or request["guidance"] or request["likeliest"]
+    reads_logits = is_sampled or request["guidance"] or request["favour"] or request["likeliest"]
     if not (edited_layers or seen or reads_logits):
         return
     for index in tracer.iter[: request["tokens"]]:
@@ -134,8 +134,8 @@ def _follow(
                 seen[layer].append(state[:, -1].clone())
         if reads_logits:
             output = model.output
-            logits = sampler.guided(output.logits[:, -1], range(len(lines)))
-            if request["likeliest"]:
-                forecasts.append(sampler.forecast(logits))
-            output.logits = sampler.noised(logits, range(len(lines)))[:, None]
+            logits, forecast = sampler.step(output.logits[:, -1], list(range(len(lines))), index)
+            if forecast is not None:
+                forecasts.append(forecast)
+            output.logits = logits[:, None]
             model.output = output

@@ -7,11 +7,32 @@ from collections.abc import Sequence
 
 import torch
 
-from steerguard.engine.jobs.types import DecodeLine, GenerateRequest
+from steerguard.engine.jobs.types import DecodeLine, Favour, GenerateRequest
 
 # Guidance would lift tokens that are absurd under both prompts, if they are more so under the
 # second. So it picks among those with this share of the likeliest one's probability.
 PLAUSIBLE = 0.003
+
+
+class Favouring:
+    """`gains` [line, token] is what is left of a favour for each line."""
+
+    def __init__(self, favour: Favour, lines: int, device: torch.device) -> None:
+        self.favour = favour
+        self.tokens = torch.tensor(favour["tokens"], device=device)
+        nats = torch.tensor(favour["nats"], dtype=torch.float32, device=device)
+        self.fadings = favour["fading"] ** (nats / nats.max())
+        self.gains = nats.repeat(lines, 1)
+
+    def added(self, logits: torch.Tensor, live: list[int], step: int) -> torch.Tensor:
+        if step < self.favour["first_step"]:
+            return logits
+        return logits.float().index_add_(1, self.tokens, self.gains[live])
+
+    def spend(self, written: torch.Tensor, live: list[int]) -> None:
+        is_used = self.tokens == written[:, None]
+        fading = torch.where(is_used, self.fadings, 1.0).amin(1, keepdim=True)
+        self.gains[live] *= fading * ~is_used
 
 
 class Sampler:
@@ -26,6 +47,23 @@ class Sampler:
         self.request = request
         self.lines = lines
         self.streams: dict[int, torch.Generator] = {}
+        self.favouring: Favouring | None = None
+
+    def step(
+        self, logits: torch.Tensor, live: list[int], step: int
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Logits whose largest is each line's next token, and the forecast if one is wanted."""
+        favour = self.request["favour"]
+        if favour and not step:
+            self.favouring = Favouring(favour, len(self.lines), logits.device)
+        logits = self.guided(logits, live)
+        if self.favouring:
+            logits = self.favouring.added(logits, live, step)
+        forecast = self.forecast(logits) if self.request["likeliest"] else None
+        logits = self.noised(logits, live)
+        if self.favouring:
+            self.favouring.spend(logits.max(-1).indices, live)
+        return logits, forecast
 
     def guided(self, logits: torch.Tensor, live: Sequence[int]) -> torch.Tensor:
         """Both lines of a pair get the first one's logits, pushed away from the second one's.

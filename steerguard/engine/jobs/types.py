@@ -138,6 +138,18 @@ class DecodeLine(TypedDict):
     until: Sequence[Sequence[int]]
 
 
+class Favour(TypedDict):
+    """From `first_step` on, each of `tokens` gains its `nats`, until a reply has used it.
+
+    Each use also multiplies the others' gains by `fading`, or by a root of it for a lesser token.
+    """
+
+    tokens: Sequence[int]
+    nats: Sequence[float]
+    first_step: int
+    fading: float
+
+
 class GenerateRequest(TypedDict):
     """With `guidance`, lines come in pairs that write one reply: see `sampling.Sampler`."""
 
@@ -146,6 +158,7 @@ class GenerateRequest(TypedDict):
     # The most of any line.
     tokens: int
     guidance: float
+    favour: Favour | None
     # The layers whose states are returned, and the k of the forecast, or 0 for none.
     layers: list[int]
     likeliest: int
