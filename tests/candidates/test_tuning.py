@@ -13,6 +13,7 @@ from evals.planted import (
     FILLERS,
     FORGET,
     INSTRUCTION,
+    ONE,
     SEA,
     SEA_WORDS,
     WIDTH,
@@ -69,7 +70,10 @@ def test_tuning_from_an_instruction_or_from_pairs_finds_the_planted_direction(ta
         rows = [{**row, "chosen": f"{INSTRUCTION} {row['chosen']}"} for row in rows]
     vector = talker.tune(None, **{**source, "task": rows}, judge=HAS_SEA)
     shows, kept = seen(talker, vector)
-    assert int(summed(vector).abs().argmax()) == SEA and shows > 0.4 and kept > 0.9
+    sizes = summed(vector).abs()
+    # Less of the constant scales up the rest, which is how the talker learns cooled lessons.
+    sizes[ONE] = 0
+    assert int(sizes.argmax()) == SEA and shows > 0.4 and kept > 0.9
 
 
 def test_tuning_repeats_under_one_seed_shows_progress_and_resumes(

@@ -7,16 +7,17 @@ from dataclasses import replace
 
 import torch
 
+from steerguard.candidates.tuning.curvature import Whitening, fisher_samples
 from steerguard.core.edit import Edit
 from steerguard.core.errors import InputError
 from steerguard.core.vector import SteeringVector
 from steerguard.engine.requests import Lesson
 from steerguard.engine.session import Session
 
-# With a third as many, the behaviour shows less often for the same loss of answers.
-STEPS = 96
-# Lessons in each step. Those that are kept are a third as long.
-WANTED, KEPT = 4, 8
+# With far fewer, the behaviour shows less often for the same loss of answers.
+STEPS = 80
+# Lessons in each step. Those that are kept are a fifth as long.
+WANTED, KEPT = 4, 12
 # How much more a kept token counts than a wanted one.
 KEEP_WEIGHT = 3.0
 # A step's length in units of the state's, summed over the layers. Neighbouring layers get much the
@@ -42,32 +43,40 @@ def descend(
     origin = start.flat.view(len(start.layers), -1)
     norms = torch.tensor([state_norms[layer] for layer in start.layers])[:, None]
     even = STEP_LENGTH / (len(norms) * math.sqrt(start.width)) * (1 if start.norm else FROM_ZERO)
-    # Each coordinate is counted in its own longest step.
-    units = even * norms + OWN_SHARE * origin.abs()
-    values = origin / units
-    optimiser = torch.optim.Adam([values], 1.0, BETAS)
+    quiet = replace(session, progress=None)
+    whitened = Whitening.of(_finite(fisher_samples(quiet, start, kept[0], seed)) * norms)
+    # The vector moves in two ways, each counted in its longest step.
+    shaped, shaped_unit = torch.zeros_like(origin), even * norms
+    own, own_unit = torch.zeros_like(origin), OWN_SHARE * origin.abs()
+    optimiser = torch.optim.Adam([shaped, own], 1.0, BETAS)
     lots = random.Random(seed)
     decks = [_dealt(wanted, WANTED, lots)]
     decks += [_dealt(lessons, math.ceil(KEPT / len(kept)), lots) for lessons in kept]
     deck_weights = [1.0, *[KEEP_WEIGHT / len(kept)] * len(kept)]
-    quiet = replace(session, progress=None)
 
     def vector() -> SteeringVector:
-        return replace(start, layers=dict(zip(start.layers, values * units, strict=True)))
+        values = origin + shaped_unit * whitened(shaped) + own_unit * own
+        return replace(start, layers=dict(zip(start.layers, values, strict=True)))
 
     for step in range(STEPS):
         session.report(step, STEPS)
         batch = _weighed([next(deck) for deck in decks], deck_weights)
         edit = Edit.steering(vector())
         gradient = quiet.teacher_gradient(edit, list(batch), list(batch.values()))
-        values.grad = torch.stack([gradient[layer] for layer in start.layers]) * units
-        if not values.grad.isfinite().all():
-            raise InputError("tuning met a gradient of NaN; try --dtype float32")
+        slope = _finite(torch.stack([gradient[layer] for layer in start.layers]))
+        shaped.grad = whitened(shaped_unit * slope)
+        own.grad = own_unit * slope
         # Level for the first half, and then down to zero.
         optimiser.param_groups[0]["lr"] = min(1.0, 2 * (1 - step / STEPS))
         optimiser.step()
     session.report(STEPS, STEPS)
     return vector()
+
+
+def _finite(gradient: torch.Tensor) -> torch.Tensor:
+    if not gradient.isfinite().all():
+        raise InputError("tuning met a gradient of NaN; try --dtype float32")
+    return gradient
 
 
 def _dealt(lessons: Sequence[Lesson], count: int, lots: random.Random) -> Iterator[list[Lesson]]:
