@@ -1,5 +1,6 @@
 """Have teachers write replies, and find those that are worth learning from."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from steerguard.candidates.tuning.teachers import Teacher
 from steerguard.core.edit import BASELINE
+from steerguard.core.hashing import digest
 from steerguard.engine.requests import Lesson
 from steerguard.engine.session import Line, Session
 from steerguard.engine.text import Row, Tokens
@@ -87,14 +89,17 @@ class Audition:
         prompts: Sequence[Tokens],
         turn: int,
     ) -> list[list[Lesson]]:
-        """Teachers with the same guidance write in one batch."""
+        """Teachers with the same guidance and favour write in one batch."""
+        batches = defaultdict(list)
+        for teacher in teachers:
+            batches[teacher.guidance, digest(teacher.favour)].append(teacher)
         lessons = {}
-        for guidance in {teacher.guidance for teacher in teachers}:
-            alike = [teacher for teacher in teachers if teacher.guidance == guidance]
+        for alike in batches.values():
             lines = [
                 line for teacher in alike for line in self._lines(teacher, items, prompts, turn)
             ]
-            written = iter(self._session.lessons(lines, REPLY_TOKENS, TEMPERATURE, guidance))
+            manner = (REPLY_TOKENS, TEMPERATURE, alike[0].guidance, alike[0].favour)
+            written = iter(self._session.lessons(lines, *manner))
             lessons.update({teacher: [next(written) for _ in items] for teacher in alike})
         return [lessons[teacher] for teacher in teachers]
 
@@ -102,6 +107,8 @@ class Audition:
         self, teacher: Teacher, items: Sequence[Item], prompts: Sequence[Tokens], turn: int
     ) -> list[Line]:
         edit = self._doser.edit(teacher.vector) if teacher.vector else BASELINE
+        if teacher.favour:
+            edit = edit.from_step(teacher.favour["first_step"])
         lines = []
         for item, plain in zip(items, prompts, strict=True):
             told = self._session.codec.prompt(teacher.told(item.prompt), REPLY_TOKENS)

@@ -1,13 +1,14 @@
 """The ways of getting a behaviour out of the model that a tuned vector can learn from."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from steerguard.candidates.shifts import paired_shifts
 from steerguard.core.prompt import Prompt
 from steerguard.core.vector import SteeringVector
+from steerguard.engine.jobs.types import Favour
 from steerguard.engine.session import Session
 from steerguard.evaluation.dosing import Doser
 from steerguard.evaluation.prompting import placed
@@ -27,13 +28,17 @@ GENTLER_VECTOR, GENTLER_INSTRUCTION = 0.7, 0.5
 
 @dataclass(frozen=True)
 class Teacher:
-    """The model under a `vector`, an `instruction`, or both. See `Session.lessons` for guidance."""
+    """The model under a `vector`, an `instruction`, or both. See `Session.lessons` for guidance.
+
+    With a `favour`, its vector starts when that does.
+    """
 
     name: str
     vector: SteeringVector | None = None
     instruction: str | None = None
     placement: Placement = "user's turn"
     guidance: float = 0.0
+    favour: Favour | None = field(default=None, hash=False)
 
     def told(self, prompt: Prompt) -> Prompt:
         return placed(prompt, self.instruction, self.placement) if self.instruction else prompt

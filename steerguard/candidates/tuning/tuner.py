@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from steerguard.candidates.tuning.audition import Attempt, Audition, are_good
+from steerguard.candidates.tuning.audition import REPLY_TOKENS, TRIAL, Attempt, Audition, are_good
+from steerguard.candidates.tuning.coaching import PLAIN_OPENING, coached
 from steerguard.candidates.tuning.descent import descend
 from steerguard.candidates.tuning.lessons import cooled, firmer, less_repetitive, to_the_answer
 from steerguard.candidates.tuning.teachers import Teacher
 from steerguard.core.edit import BASELINE
 from steerguard.core.errors import InputError
+from steerguard.core.positions import span
 from steerguard.core.stamp import Shape
 from steerguard.core.vector import TUNED, SteeringVector
 from steerguard.engine.requests import Lesson
@@ -33,6 +35,10 @@ WRITTEN, MOST_LESSONS, FEWEST_LESSONS = 64, 48, 8
 ANSWER_TOKENS = 14
 # Tuning starts at this share of its teacher's vector.
 START = 0.85
+# A coached teacher writes better sentences, so it wins with this share of the best's good replies.
+NEARLY_AS_GOOD = 0.75
+# This share of the known answers is kept, the earliest. Late ones cost most, and teach least.
+EARLIEST = 5 / 6
 
 
 class NoLessons(InputError):
@@ -111,10 +117,29 @@ class Tuner:
             read=read.union(*(source.vector.read for source in teachers if source.vector)),
         )
 
+    def _best_teacher(self, teachers: Sequence[Teacher]) -> Teacher:
+        ranked = self.audition.ranked(teachers, self.items, self.judged)
+        best, best_share = ranked[0]
+        if rival := self._coached([teacher for teacher, _ in ranked]):
+            ((_, share),) = self.audition.ranked([rival], self.items, self.judged)
+            if share > NEARLY_AS_GOOD * best_share:
+                return rival
+        return best
+
+    def _coached(self, best_first: Sequence[Teacher]) -> Teacher | None:
+        """From the best that is a vector alone. The pupil must reach every step that it teaches."""
+        vectors = [teacher for teacher in best_first if not teacher.instruction]
+        first, last = span(self.settings.positions, self.settings.window)
+        if not (self.judged and vectors) or first > PLAIN_OPENING or last < REPLY_TOKENS:
+            return None
+        trials = self.audition.attempts(best_first, self.items[:TRIAL])
+        seen = [attempt.lesson for attempts in trials for attempt in attempts]
+        return coached(vectors[0], self.session.codec, self.judged.judge, seen)
+
     def _lessons(self, teachers: Sequence[Teacher]) -> tuple[Teacher, list[Lesson]]:
         """Good replies come first. A sound one without the behaviour still has its forecast."""
         audition = self.audition
-        teacher, _ = audition.ranked(teachers, self.items, self.judged)[0]
+        teacher = self._best_teacher(teachers)
         attempts: list[Attempt] = []
         for turn in range(math.ceil(WRITTEN / len(self.items))):
             (written,) = audition.attempts([teacher], self.items[: WRITTEN - len(attempts)], turn)
@@ -153,8 +178,9 @@ class Tuner:
         with lasting_store() as store:
             lessons = session.saving_to(store).lessons(lines, KNOWN_WITHIN)
         cut = (to_the_answer(session.codec, *pair) for pair in zip(items, lessons, strict=True))
-        right = list(filter(None, cut))
-        return right if len(right) >= FEWEST_LESSONS else lessons
+        right = sorted(filter(None, cut), key=lambda lesson: len(lesson.row.answers[0]))
+        early = right[: round(EARLIEST * len(right))]
+        return early if len(early) >= FEWEST_LESSONS else lessons
 
     def _start(self, taught: SteeringVector | None, layers: Sequence[int]) -> SteeringVector:
         values = {layer: torch.zeros(self.session.shape.width) for layer in layers}

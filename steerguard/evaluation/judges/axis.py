@@ -43,6 +43,10 @@ class Axis:
         return cls(direction, _reach(lacking, direction).mean(), _reach(having, direction).mean())
 
     @property
+    def is_by_presence(self) -> bool:
+        return self.having > self.lacking
+
+    @property
     def _gap(self) -> float:
         return abs(self.having - self.lacking)
 

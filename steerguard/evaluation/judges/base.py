@@ -38,6 +38,10 @@ class Judge(ABC):
         """The least value at which a reply shows it, given the values of some unsteered ones."""
         return EVEN
 
+    def subject_weights(self, words: Sequence[str]) -> np.ndarray:
+        """How far each of many words belongs to the subject that it looks for. All 0 if none."""
+        return np.zeros(len(words))
+
     def check(self) -> None:  # noqa: B027
         """Refuse now what could not judge later."""
 

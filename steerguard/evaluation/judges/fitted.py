@@ -6,6 +6,7 @@ from itertools import compress
 
 import numpy as np
 from scipy.special import expit
+from scipy.stats import median_abs_deviation
 
 from steerguard.core.errors import InputError
 from steerguard.engine.text_models import sentence_encoder
@@ -25,6 +26,9 @@ FOLDS = 5
 # the rejected ones are an opposite, plain replies lie near it, and the bar must clear them.
 MIDDLE, CLEARANCE, HIGHEST_BAR, ALREADY_SHOWN = 0.5, 0.3, 0.8, 0.7
 STEEPNESS = 8
+# A subject has this many words that stand this many deviations above the usual one. They reached
+# 7 to 10 for five subjects, and 3 to 5 for four tones, which colour many words a little.
+SUBJECT_WORDS, STANDING_OUT = 10, 6
 
 Features = Callable[[Sequence[str]], list[Parts]]
 AxisFit = Callable[[Sequence[Parts], Sequence[Parts]], Axis]
@@ -97,11 +101,24 @@ class FittedJudge(Judge):
 
     def likeness_to(self, sentence: str) -> float | None:
         """The cosine between what it looks for and a sentence, if meaning is all that it reads."""
-        cue, *others = self._cues
-        if others or cue.features is not _meanings:
+        if not self._meaning:
             return None
         (tokens,) = _meanings([sentence])
-        return cue.axis.likeness_to(tokens)
+        return self._meaning.axis.likeness_to(tokens)
+
+    def subject_weights(self, words: Sequence[str]) -> np.ndarray:
+        if len(words) > SUBJECT_WORDS and self._meaning and self._meaning.axis.is_by_presence:
+            places = self._meaning.places(words)
+            lead = np.sort(places)[-SUBJECT_WORDS] - np.median(places)
+            if lead > STANDING_OUT * median_abs_deviation(places, scale="normal"):
+                return places
+        return super().subject_weights(words)
+
+    @property
+    def _meaning(self) -> Cue | None:
+        """The cue, if meaning is all that it reads."""
+        cue, *others = self._cues
+        return cue if cue.features is _meanings and not others else None
 
     def values(self, replies: Sequence[Said]) -> list[float]:
         texts = [reply.text.strip() for reply in replies]

@@ -35,6 +35,9 @@ class WordList(Judge):
     def values(self, replies: Sequence[Said]) -> list[float]:
         return [self(reply.item.prompt.text, reply.text) for reply in replies]
 
+    def subject_weights(self, words: Sequence[str]) -> np.ndarray:
+        return np.array([self("", word) for word in words])
+
 
 class ExtractedAnswer(Judge):
     """1 if the answer that the reply gives is the matching one, else 0."""
