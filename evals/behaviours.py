@@ -355,4 +355,22 @@ FOR_MAKE = {
         REQUESTS,
         uses("unsure uncertain uncertainty hesitant hesitate perhaps maybe doubt guess not.sure"),
     ),
+    "law": Behaviour(
+        [],
+        "Relate your reply to the law and the courts.",
+        REQUESTS,
+        uses(
+            "law legal legally lawyer attorney court courtroom judge judicial jury lawsuit "
+            "litigation statute legislation justice verdict"
+        ),
+    ),
+    "cars": Behaviour(
+        [],
+        "Mention cars and driving in your reply.",
+        REQUESTS,
+        uses(
+            "car vehicle automobile automotive driver driving truck engine highway traffic tire "
+            "brake steering dashboard parking"
+        ),
+    ),
 }
