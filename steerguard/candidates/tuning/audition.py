@@ -98,8 +98,10 @@ class Audition:
             lines = [
                 line for teacher in alike for line in self._lines(teacher, items, prompts, turn)
             ]
-            manner = (REPLY_TOKENS, TEMPERATURE, alike[0].guidance, alike[0].favour)
-            written = iter(self._session.lessons(lines, *manner))
+            guidance, favour = alike[0].guidance, alike[0].favour
+            written = iter(
+                self._session.lessons(lines, REPLY_TOKENS, TEMPERATURE, guidance, favour)
+            )
             lessons.update({teacher: [next(written) for _ in items] for teacher in alike})
         return [lessons[teacher] for teacher in teachers]
 

@@ -39,15 +39,20 @@ def descend(
     kept: Sequence[Sequence[Lesson]],
     seed: int,
 ) -> SteeringVector:
-    """From `start`, at its layers and positions. Each set of `kept` lessons weighs the same."""
+    """From `start`, at its layers and positions.
+
+    Each set of `kept` lessons weighs the same. The first also shapes the steps.
+    """
     origin = start.flat.view(len(start.layers), -1)
     norms = torch.tensor([state_norms[layer] for layer in start.layers])[:, None]
     even = STEP_LENGTH / (len(norms) * math.sqrt(start.width)) * (1 if start.norm else FROM_ZERO)
     quiet = replace(session, progress=None)
     whitened = Whitening.of(_finite(fisher_samples(quiet, start, kept[0], seed)) * norms)
     # The vector moves in two ways, each counted in its longest step.
-    shaped, shaped_unit = torch.zeros_like(origin), even * norms
-    own, own_unit = torch.zeros_like(origin), OWN_SHARE * origin.abs()
+    shaped_unit = even * norms
+    own_unit = OWN_SHARE * origin.abs()
+    shaped = torch.zeros_like(origin)
+    own = torch.zeros_like(origin)
     optimiser = torch.optim.Adam([shaped, own], 1.0, BETAS)
     lots = random.Random(seed)
     decks = [_dealt(wanted, WANTED, lots)]
