@@ -9,7 +9,7 @@ from steerguard import SteerGuard
 from steerguard.core.edit import BASELINE, Edit
 from steerguard.engine.jobs.sampling import PLAUSIBLE
 from steerguard.engine.jobs.types import Favour
-from steerguard.engine.session import Line
+from steerguard.engine.session import Line, Session
 from tests import tiny
 from tests.engine.test_gradient import VECTORS, by_autograd, log_distributions
 
@@ -41,9 +41,10 @@ def test_a_guided_reply_and_its_forecast_follow_the_difference_of_two_prompts(ar
         )
 
 
-@pytest.mark.parametrize("architecture", ["llama", "bloom", "mamba"])
-def test_a_favour_starts_late_spares_what_was_said_and_fades_with_each_use(architecture):
-    model, session = session_of(architecture)
+@pytest.mark.parametrize("decoder", ["tree", "cache", "generate"])
+def test_a_favour_starts_late_spares_what_was_said_and_fades_with_each_use(decoder, monkeypatch):
+    model, session = session_of("llama")
+    monkeypatch.setattr(Session, "plan", session.plan.model_copy(update={"decoder": decoder}))
     nats = {20: 9.0, 21: 9.0, 22: 4.5, 23: 6.0}
     favour = Favour(tokens=list(nats), nats=list(nats.values()), first_step=2, fading=0.5)
     lines = [Line(BASELINE, prompt) for prompt in PROMPTS]
