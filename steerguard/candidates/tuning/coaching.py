@@ -6,10 +6,11 @@ teacher, since its words would please the judge without making the tone.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from steerguard.candidates.tuning.teachers import GENTLER_VECTOR, Teacher
+from steerguard.candidates.tuning.teachers import Teacher
 from steerguard.engine.jobs.types import Favour
 from steerguard.engine.requests import Lesson
 from steerguard.engine.text import Codec
@@ -28,7 +29,6 @@ SHORTEST_WORD = 3
 
 def coached(teacher: Teacher, codec: Codec, judge: Judge, seen: Sequence[Lesson]) -> Teacher | None:
     """`teacher` is a vector alone. None unless the judge finds a subject in the words `seen`."""
-    assert teacher.vector
     nats = _nats_by_token(codec, judge, _words_in(codec, seen))
     if not nats:
         return None
@@ -36,7 +36,7 @@ def coached(teacher: Teacher, codec: Codec, judge: Judge, seen: Sequence[Lesson]
         tokens=list(nats), nats=list(nats.values()), first_step=PLAIN_OPENING, fading=FADING
     )
     name = f"{teacher.name}, with the judge's words"
-    return Teacher(name, teacher.vector * GENTLER_VECTOR, favour=favour)
+    return replace(teacher.gentler(), name=name, favour=favour)
 
 
 def _words_in(codec: Codec, lessons: Sequence[Lesson]) -> list[str]:
