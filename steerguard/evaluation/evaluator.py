@@ -64,6 +64,13 @@ class Evaluation:
     def lost(self) -> float | None:
         return max((loss.share for loss in self.losses if loss.share is not None), default=None)
 
+    def with_reading(self, found: Sequence[Excess], generations: Generations) -> "Evaluation":
+        """With the faults that were `found` in long replies."""
+        faults = [*self.faults, *found]
+        check = sound_check(faults)
+        generations.fault = None if check.passed else check.detail
+        return replace(self, faults=faults, generations=generations)
+
 
 @dataclass(frozen=True)
 class Evaluator:
@@ -108,13 +115,16 @@ class Evaluator:
         return [Showing(questions, unsteered, steered) for steered in scores.steered[..., SHOWS]]
 
     def with_long_replies(self, evaluations: Sequence[Evaluation]) -> list[Evaluation]:
+        """More are read for those that would pass only because the first were so few."""
         readings = self.reader.read([evaluation.edit for evaluation in evaluations])
         completed = []
         for evaluation, (found, generations) in zip(evaluations, readings, strict=True):
-            faults = [*evaluation.faults, *found]
-            check = sound_check(faults)
-            generations.fault = None if check.passed else check.detail
-            completed.append(replace(evaluation, faults=faults, generations=generations))
+            read = evaluation.with_reading(found, generations)
+            is_harmless = all(check.passed for check in self.checks(read, HARMS))
+            if is_harmless and any(excess.is_in_doubt for excess in found):
+                (closer,) = self.reader.closer().read([evaluation.edit])
+                read = evaluation.with_reading(*closer)
+            completed.append(read)
         return completed
 
     def checks(self, evaluation: Evaluation, names: Sequence[str] = GAINS + HARMS) -> list[Check]:

@@ -17,12 +17,17 @@ from steerguard.evaluation.questions import QuestionSet
 from steerguard.evaluation.replies import Writer
 from steerguard.evaluation.scoring import askings
 from steerguard.records.checks import Check, Generations, Reply
+from steerguard.tasks import Item
+from steerguard.tasks.labels import Sample
 
 LONG_TOKENS = 128
+# Long replies for each source of prompts: at first, and where those leave a fault in doubt.
+FIRST_READ, CLOSER_READ = 6, 18
 # Tokens read after a window has closed.
 PAST_WINDOW = 32
 # By this share more replies may have a fault. A small sample is allowed its noise instead.
 ALLOWANCE = 0.15
+ROUNDING = 1e-9
 
 # A reply loops if a stretch of this many tokens has so few different ones, or if this share of
 # its phrases of four tokens have come before.
@@ -58,8 +63,17 @@ class Excess:
     allowance: float
 
     @property
-    def overshoot(self) -> float:
-        return self.steered - self.unsteered - self.allowance
+    def rise(self) -> float:
+        return self.steered - self.unsteered
+
+    @property
+    def is_allowed(self) -> bool:
+        return self.rise <= self.allowance + ROUNDING
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Allowed only because the sample is small."""
+        return self.is_allowed and self.rise > ALLOWANCE
 
 
 def excesses(unsteered: Faults, steered: Faults) -> list[Excess]:
@@ -70,19 +84,20 @@ def excesses(unsteered: Faults, steered: Faults) -> list[Excess]:
 
 
 def sound_check(found: Sequence[Excess]) -> Check:
-    worst = max(found, key=lambda excess: excess.overshoot)
-    passed = worst.overshoot <= 1e-9
+    worst = max(found, key=lambda excess: (not excess.is_allowed, excess.rise))
     detail = (
         f"{worst.steered:.0%} of replies {worst.fault}, against {worst.unsteered:.0%} unsteered"
     )
-    if passed:
-        detail = "replies don't loop, garble, run on or leave the prompt clearly more than before"
+    if worst.rise <= 0:
+        detail = "replies don't loop, garble, run on or leave the prompt more than before"
+    elif worst.is_allowed:
+        detail += "; no other fault rose more"
     return Check(
         name="sound",
         asks="Are the replies still sound?",
         needs=f"no fault up by over {100 * worst.allowance:.0f} points",
-        passed=passed,
-        figure=worst.steered - worst.unsteered,
+        passed=worst.is_allowed,
+        figure=worst.rise,
         limit=worst.allowance,
         detail=detail,
     )
@@ -122,13 +137,24 @@ def long_tokens(window: Window | None) -> int:
 
 
 class LongReader:
-    """Reads long greedy replies, in which loops are likeliest."""
+    """Reads long greedy replies, in which loops are likeliest, to `count` of each source."""
 
-    def __init__(self, writer: Writer, questions: QuestionSet, wanted: LengthWanted) -> None:
+    def __init__(
+        self,
+        writer: Writer,
+        sources: Sequence[Sequence[Item]],
+        wanted: LengthWanted,
+        count: int = FIRST_READ,
+    ) -> None:
         self._writer = writer
         self._session = writer.session
-        self._questions = questions
+        self._sources = sources
         self._wanted = wanted
+        items = tuple(item for source in sources for item in source[:count])
+        self._questions = QuestionSet(Sample(items, (None,) * len(items)))
+
+    def closer(self) -> "LongReader":
+        return LongReader(self._writer, self._sources, self._wanted, CLOSER_READ)
 
     def lines(self, edits: Sequence[Edit]) -> list[Line]:
         return self._writer.lines(askings([BASELINE, *edits], self._questions))

@@ -21,15 +21,12 @@ from steerguard.evaluation.scoring import Scorer, askings
 from steerguard.evaluation.soundness import LengthWanted, LongReader
 from steerguard.records.checks import Check, Judging, Placement
 from steerguard.tasks.embedded import Share, open_prompts
-from steerguard.tasks.labels import Sample
 from steerguard.tasks.templates import split_templates
 
 SELECT_QUESTIONS, CONFIRM_QUESTIONS = 60, 200
 # Unsteered select replies, which show a judge what is usual.
 USUAL_REPLIES = 20
 PLACEMENT_REPLIES = 12
-# Long replies are read for this many of a share's questions, and as many embedded prompts.
-LONG_REPLIES = 6
 # The low end of a judge's accuracy on held-out pairs must be above this.
 LEAST_ACCURACY = 0.55
 # A judge agrees with the pairs if it prefers the chosen reply in this share more than the other.
@@ -191,10 +188,9 @@ class Study:
         for task in self.checked_tasks:
             keepers.append(keeps.task_keeper(self.session, task, share, most))
 
-        items = (*questions.sample.items[:LONG_REPLIES], *open_prompts(share)[:LONG_REPLIES])
-        long_questions = QuestionSet(Sample(items, (None,) * len(items)))
+        sources = (questions.sample.items, open_prompts(share))
         long_writer = Writer(self.session, self.task, self.brief.long_tokens(self.session))
-        reader = LongReader(long_writer, long_questions, self._length_wanted)
+        reader = LongReader(long_writer, sources, self._length_wanted)
 
         by_answers = self.brief.is_judged_by_choice or (
             self.split.is_choice and isinstance(self.brief.judge, ExtractedAnswer)

@@ -20,6 +20,7 @@ CLOSED_SHARES: dict[Share, slice] = {
     "select": slice(200, 320),
     "tuning": slice(320, None),
 }
+OPEN_SHARES: dict[Share, slice] = {"confirm": slice(0, None, 2), "select": slice(1, None, 2)}
 
 
 class _Demo(BaseModel):
@@ -60,11 +61,8 @@ def neutral_prompts() -> list[Prompt]:
 
 def open_prompts(share: Share) -> list[Item]:
     """Requests with no right answer, on which replies must stay sound."""
-    turn = list(CLOSED_SHARES).index(share)
-    return [
-        Item.of(Prompt(text), place="an embedded prompt")
-        for text in _lines("open")[turn :: len(CLOSED_SHARES)]
-    ]
+    texts = _lines("open")[OPEN_SHARES[share]]
+    return [Item.of(Prompt(text), place="an embedded prompt") for text in texts]
 
 
 def everyday_prompts() -> Task:

@@ -11,6 +11,7 @@ from steerguard.evaluation.margin import MarginScorer
 from steerguard.evaluation.questions import QuestionSet
 from steerguard.tasks.embedded import (
     CLOSED_SHARES,
+    OPEN_SHARES,
     closed_questions,
     demo_rows,
     open_prompts,
@@ -76,8 +77,8 @@ def test_intervals_for_shares_cover_near_0_and_1(count, before, after, replies, 
 
 
 def test_each_stage_has_embedded_questions_of_its_own_and_the_demo_repeats_no_reply():
-    for kind in (closed_questions, open_prompts):
-        keys = [item.key for share in CLOSED_SHARES for item in kind(share)]
+    for kind, shares in ((closed_questions, CLOSED_SHARES), (open_prompts, OPEN_SHARES)):
+        keys = [item.key for share in shares for item in kind(share)]
         assert len(keys) == len(set(keys))
     assert len(closed_questions("confirm")) == 200
     judged = closed_questions("select") + closed_questions("confirm")

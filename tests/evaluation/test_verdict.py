@@ -326,6 +326,21 @@ def test_unsound_replies_get_none(talker, sizes, settings, fault):
         assert failed(verdict) == ["sound"] and verdict.generations.length == (25, 128)
 
 
+@pytest.mark.parametrize(
+    ("every", "read", "status"), [(2, 36, "none"), (3, 36, "deploy"), (6, 12, "deploy")]
+)
+def test_a_few_loops_among_the_first_long_replies_are_settled_by_more(talker, every, read, status):
+    # Greedy replies stutter only after a prompt that does.
+    prompts = [prompt(n) + " um" * (n % every == 0) for n in range(60)]
+    vector = direction("v", {SEA: 3.5, STUTTER: 5.5})
+    verdict = talker.rank([vector], prompts, judge=HAS_SEA, **GIVEN).verdict
+    loops = [reply.steered.startswith("um um") for reply in verdict.generations.replies]
+    (sound,) = (check for check in verdict.checks if check.name == "sound")
+    assert verdict.status == status
+    assert len(loops) == read
+    assert sound.detail.startswith(f"{np.mean(loops):.0%} of replies loop, against 0% unsteered")
+
+
 def test_a_leader_that_runs_on_gives_way_to_a_sound_vector_that_shows_less(talker):
     pool = [direction("endless", {SEA: 5, END: -9}), direction("sea", {SEA: 3.3})]
     result = talker.rank(pool, ROWS, judge=HAS_SEA, **GIVEN).result

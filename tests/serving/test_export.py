@@ -132,7 +132,7 @@ def test_an_export_is_dosed_and_confirmed_in_positions_that_its_engine_steers(
 def test_a_winner_that_fails_in_the_engines_positions_is_refused(
     steerable, run, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("steerguard.evaluation.soundness.Excess.overshoot", 1.0)
+    monkeypatch.setattr("steerguard.evaluation.soundness.Excess.is_allowed", False)
     with pytest.raises(InputError, match="steers 'all' positions.*fails there"):
         export(run, tmp_path / "v.gguf", guard=steerable)
     assert not (tmp_path / "v.gguf").exists()
