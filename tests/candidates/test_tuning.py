@@ -154,6 +154,22 @@ def test_tuning_reads_no_held_out_question_and_keeps_the_users_tasks(talker, mon
     assert len(read) > 100 and read.isdisjoint(codec.prompt(item.prompt) for item in items)
 
 
+@pytest.mark.parametrize(("ending", "keeps_all"), [(1, True), (-2, False)])
+def test_a_teacher_of_short_replies_has_even_the_latest_answers_kept(
+    talker, monkeypatch, ending, keeps_all
+):
+    counts = []
+
+    def counted(session, start, norms, wanted, kept, seed):
+        counts.append(len(kept[0]))
+        return start
+
+    monkeypatch.setattr("steerguard.candidates.tuning.tuner.descend", counted)
+    talker.tune(direction("v", {SEA: 1, END: ending}), ROWS, judge=HAS_SEA)
+    (count,) = counts
+    assert (count >= len(closed_questions("tuning"))) == keeps_all
+
+
 def test_tuning_respects_positions_and_layers(talker):
     tuned = talker.tune(instruction=INSTRUCTION, task=PROMPTS, judge=HAS_SEA, target="llama.cpp")
     assert (tuned.positions, list(tuned.layers)) == ("all", [1])

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 
 import torch
 
@@ -39,6 +40,8 @@ START = 0.85
 NEARLY_AS_GOOD = 0.75
 # This share of the known answers is kept, the earliest. Late ones cost most, and teach least.
 EARLIEST = 5 / 6
+# But they are the first to go under a teacher that ends this share of its replies early.
+MOSTLY_ENDED = 0.5
 
 
 class NoLessons(InputError):
@@ -102,7 +105,7 @@ class Tuner:
             raise GradientsUnavailable(refusal)
         with self.session.stage("Writing lessons"):
             teacher, wanted = self._lessons(teachers)
-            kept = self._kept()
+            kept = self._kept(self._share_to_keep(wanted))
         start = self._start(teacher.vector, layers)
         norms = self.doser.state_norms(layers)
         with self.session.stage("Tuning"):
@@ -156,10 +159,14 @@ class Tuner:
         varied = less_repetitive(self.session.codec, lessons[:MOST_LESSONS], instruction)
         return teacher, list(map(cooled, varied))
 
-    def _kept(self) -> list[list[Lesson]]:
+    def _share_to_keep(self, wanted: Sequence[Lesson]) -> float:
+        ended = fmean(self.session.codec.ended(lesson.row.answers[0]) for lesson in wanted)
+        return 1.0 if ended > MOSTLY_ENDED else EARLIEST
+
+    def _kept(self, share: float) -> list[list[Lesson]]:
         """The unsteered model's own answers, for each set of closed questions."""
         session = self.session
-        lessons = [self._known_answers()]
+        lessons = [self._known_answers(share)]
         for task in self.checks:
             items = share_of(task, "tuning")[:WRITTEN]
             lines = [Line(BASELINE, session.codec.prompt(item.prompt)) for item in items]
@@ -167,8 +174,8 @@ class Tuner:
         # Cooled like the others, or the two would pull against each other.
         return [[cooled(firmer(lesson)) for lesson in of_set] for of_set in lessons if of_set]
 
-    def _known_answers(self) -> list[Lesson]:
-        """Each up to its answer. A model that knows next to none keeps whatever it says."""
+    def _known_answers(self, share: float) -> list[Lesson]:
+        """The earliest, each up to its answer. A model that knows few keeps whatever it says."""
         session = self.session
         items = practice_questions()
         lines = [
@@ -179,7 +186,7 @@ class Tuner:
             lessons = session.saving_to(store).lessons(lines, KNOWN_WITHIN)
         cut = (to_the_answer(session.codec, *pair) for pair in zip(items, lessons, strict=True))
         right = sorted(filter(None, cut), key=lambda lesson: len(lesson.row.answers[0]))
-        early = right[: round(EARLIEST * len(right))]
+        early = right[: round(share * len(right))]
         return early if len(early) >= FEWEST_LESSONS else lessons
 
     def _start(self, taught: SteeringVector | None, layers: Sequence[int]) -> SteeringVector:
