@@ -51,3 +51,12 @@ finally:
 """
     out = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert "--task" in out and "--device" in out and out.endswith("False\n")
+
+
+def test_a_program_can_still_use_anyio_after_importing_the_guard():
+    # In a process of its own, since pytest imports anyio first.
+    script = (
+        "from steerguard import SteerGuard; import nnsight; "
+        "import anyio.streams.file, anyio.streams.tls; print(anyio.connect_tcp.__name__)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "connect_tcp\n"
