@@ -112,6 +112,8 @@ def test_the_printed_command_serves_an_adapter_and_verify_tells_it_from_none(cli
 
 @pytest.mark.slow
 def test_a_winners_adapter_is_confirmed_itself_and_one_that_fails_is_refused(tmp_path, monkeypatch):
+    # This model's weights are random, and four in five of its replies loop even unsteered.
+    monkeypatch.setattr("steerguard.evaluation.soundness.ALLOWANCE", 0.25)
     steerable = SteerGuard(
         (planted.steerable(slope=planted.VISIBLE, intermediate_size=1024), tiny.tokenizer())
     )
