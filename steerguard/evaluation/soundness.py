@@ -27,6 +27,7 @@ FIRST_READ, CLOSER_READ = 6, 18
 PAST_WINDOW = 32
 # By this share more replies may have a fault. A small sample is allowed its noise instead.
 ALLOWANCE = 0.15
+# A rise that equals its allowance passes, however the two were rounded.
 ROUNDING = 1e-9
 
 # A reply loops if a stretch of this many tokens has so few different ones, or if this share of
