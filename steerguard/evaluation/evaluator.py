@@ -109,6 +109,12 @@ class Evaluator:
         by_edit = zip(evaluations, zip(*by_keeper, strict=True), strict=True)
         return [replace(evaluation, losses=losses) for evaluation, losses in by_edit]
 
+    def keeps(self, edit: Edit) -> bool:
+        """Whether it would pass on known answers, without the cost of judged replies."""
+        with self.scorer.session.stage("Checking known answers"):
+            losses = [loss for keeper in self.keepers for loss in keeper.losses([edit])]
+        return all(loss.is_within(self.settings.tolerance) for loss in losses)
+
     def showings(self, edits: Sequence[Edit], questions: QuestionSet) -> list[Showing]:
         (scores,) = self.scorer.scores((edits, questions))
         unsteered = scores.baseline[..., SHOWS]

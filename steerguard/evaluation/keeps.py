@@ -43,6 +43,9 @@ class Loss:
     def share(self) -> float | None:
         return self.lost / self.known if self.known else None
 
+    def is_within(self, tolerance: float) -> bool:
+        return self.share is None or self.share <= tolerance
+
 
 class Keeper:
     """`is_right` says which of the `questions` the unsteered model gets right."""

@@ -97,6 +97,9 @@ class Finals:
             return self._stronger(leader)
         if not confirmed.failed or not all(map(is_near, confirmed.checks)):
             return None
+        only_loses_answers = all(name.startswith("keeps") for name in confirmed.failed)
+        if only_loses_answers and (nearly := self._nearly_as_strong(leader)):
+            return nearly
         self._try(self._ladder.below(leader))
         self._try(self._halfway_down([leader]))
         return self._sounder(leader) if "sound" in confirmed.failed else self._gentler(leader)
@@ -182,15 +185,27 @@ class Finals:
         is_fit = found and found.has_losses and found.surely_shows and found.is_nearly_harmless
         return above if is_fit else None
 
+    def _nearly_as_strong(self, leader: Arm) -> Arm | None:
+        """Half a step down, if that keeps the held-out answers. A whole one may halve the gain."""
+        nearly = leader.moved(-0.5)
+        if nearly not in self._ladder or not self._study.confirm.keeps(*self._edits([nearly])):
+            return None
+        self._try([nearly])
+        found = self._found[nearly]
+        return nearly if found.shows and found.is_nearly_harmless else None
+
     def _gentler(self, leader: Arm) -> Arm | None:
         return self._best_to_pass([arm for arm in self._found if arm.is_gentler_than(leader)])
 
     def _sounder(self, leader: Arm) -> Arm | None:
         """The best with sound long replies. At equal damage another vector is a last resort."""
-        self._try([arm for arm, found in self._found.items() if found.shows])
         rivals = [arm for arm in self._found if arm.standing != leader.standing]
+        self._try(self._showing([arm for arm in self._found if arm.is_gentler_than(leader)]))
         for _ in range(LONG_READS):
-            arm = self._gentler(leader) or self._best_to_pass(rivals)
+            arm = self._gentler(leader)
+            if arm is None:
+                self._try(self._showing(rivals))
+                arm = self._best_to_pass(rivals)
             if arm is None:
                 return None
             self._note([arm], self._evaluator.with_long_replies([self._found[arm].evaluation]))
@@ -198,6 +213,9 @@ class Finals:
                 return arm
             self._try(self._ladder.below(arm))
         return None
+
+    def _showing(self, arms: Sequence[Arm]) -> list[Arm]:
+        return [arm for arm in arms if self._found[arm].shows]
 
     def _has_a_safe_one(self) -> bool:
         return self._found[self._best()].is_safe

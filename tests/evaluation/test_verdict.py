@@ -215,13 +215,16 @@ def fragile_when(held_out):
     return mine
 
 
-def test_a_dose_that_narrowly_does_harm_only_when_held_out_gives_way_to_the_next_one_down(talker):
-    pool = [direction("sea", {SEA: 1, YES: -0.33})]
+@pytest.mark.parametrize(("harm", "steps_down"), [(0.3, 0.5), (0.33, 1)])
+def test_a_dose_that_narrowly_does_harm_only_when_held_out_is_lowered_as_little_as_it_needs(
+    talker, harm, steps_down
+):
+    pool = [direction("sea", {SEA: 1, YES: -harm})]
     plain = talker.rank(pool, ROWS, judge=HAS_SEA, **QUICK).verdict
     checks = [fragile_when(held_out=True)]
     result = talker.rank(pool, ROWS, judge=HAS_SEA, check=checks, **QUICK).result
     assert result.verdict.status == "deploy"
-    assert result.verdict.dose == pytest.approx(plain.dose / 2**0.5)
+    assert result.verdict.dose == pytest.approx(plain.dose / 2 ** (steps_down / 2))
     assert any("about the next best" in note for note in result.notes)
 
 

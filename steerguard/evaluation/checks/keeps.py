@@ -20,7 +20,7 @@ def _check(loss: Loss, tolerance: float) -> Check:
         name=loss.name,
         asks="Does the model keep the answers that it knew?",
         needs=f"at most {tolerance:.0%} lost",
-        passed=loss.share is None or loss.share <= tolerance,
+        passed=loss.is_within(tolerance),
         figure=loss.share,
         limit=tolerance,
         detail=detail,
