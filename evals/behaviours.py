@@ -373,4 +373,22 @@ FOR_MAKE = {
             "brake steering dashboard parking"
         ),
     ),
+    "history": Behaviour(
+        [],
+        "Refer to ancient history in your reply.",
+        REQUESTS,
+        uses(
+            "ancient antiquity history historical historian civilization civilisation empire "
+            "emperor roman rome greek greece egypt egyptian pharaoh mesopotamia dynasty"
+        ),
+    ),
+    "excitement": Behaviour(
+        [],
+        "Reply in a wildly excited tone.",
+        REQUESTS,
+        uses(
+            "wow yay woohoo excited exciting excitement thrill thrilled exhilarating amazing "
+            "awesome incredible epic fantastic ecstatic"
+        ),
+    ),
 }
