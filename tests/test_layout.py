@@ -53,6 +53,7 @@ finally:
     assert "--task" in out and "--device" in out and out.endswith("False\n")
 
 
+@pytest.mark.slow
 def test_a_program_can_still_use_anyio_after_importing_the_guard():
     # In a process of its own, since pytest imports anyio first.
     script = (

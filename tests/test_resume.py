@@ -163,6 +163,7 @@ def test_a_rerun_computes_nothing_and_a_new_candidate_only_itself(steerable, tmp
     assert torch.cosine_similarity(shifts, new.flat[None]).abs().min() > 0.999
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "call",
     [

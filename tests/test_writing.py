@@ -224,6 +224,7 @@ def test_json_past_pythons_limits_is_bad_input(cli, tmp_path, text):
     )
 
 
+@pytest.mark.slow
 def test_a_run_on_a_relative_folder_says_so_when_it_is_exported_from_elsewhere(
     cli, model_folder, tmp_path, monkeypatch
 ):

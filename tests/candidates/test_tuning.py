@@ -62,6 +62,7 @@ def test_tuning_a_vector_keeps_its_behaviour_and_gives_back_the_facts(talker, tu
     assert (tuned.name, tuned.kind) == ("costly-tuned", "tuned") and tuned.read
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", [{"instruction": INSTRUCTION, "task": PROMPTS}, {"task": ROWS}])
 def test_tuning_from_an_instruction_or_from_pairs_finds_the_planted_direction(talker, source):
     rows = source["task"]
@@ -76,6 +77,7 @@ def test_tuning_from_an_instruction_or_from_pairs_finds_the_planted_direction(ta
     assert int(sizes.argmax()) == SEA and shows > 0.4 and kept > 0.9
 
 
+@pytest.mark.slow
 def test_tuning_repeats_under_one_seed_shows_progress_and_resumes(
     talker_folder, tuned, monkeypatch
 ):
@@ -102,6 +104,7 @@ def test_tuning_repeats_under_one_seed_shows_progress_and_resumes(
     assert guard.tune(COSTLY, ROWS, judge=HAS_SEA, seed=1).digest != tuned.digest
 
 
+@pytest.mark.slow
 def test_the_embedded_questions_are_answered_once_and_a_damaged_cache_changes_nothing(
     talker, tuned, tmp_path, monkeypatch
 ):
@@ -133,6 +136,7 @@ def cued(count):
     ]
 
 
+@pytest.mark.slow
 def test_tuning_reads_no_held_out_question_and_keeps_the_users_tasks(talker, monkeypatch):
     read = set()
     gradient = Session.teacher_gradient
@@ -154,6 +158,7 @@ def test_tuning_reads_no_held_out_question_and_keeps_the_users_tasks(talker, mon
     assert len(read) > 100 and read.isdisjoint(codec.prompt(item.prompt) for item in items)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ending", "keeps_all"), [(1, True), (-2, False)])
 def test_a_teacher_of_short_replies_has_even_the_latest_answers_kept(
     talker, monkeypatch, ending, keeps_all
@@ -170,6 +175,7 @@ def test_a_teacher_of_short_replies_has_even_the_latest_answers_kept(
     assert (count >= len(closed_questions("tuning"))) == keeps_all
 
 
+@pytest.mark.slow
 def test_tuning_respects_positions_and_layers(talker):
     tuned = talker.tune(instruction=INSTRUCTION, task=PROMPTS, judge=HAS_SEA, target="llama.cpp")
     assert (tuned.positions, list(tuned.layers)) == ("all", [1])
@@ -192,6 +198,7 @@ def test_rank_tunes_a_finalist_that_shows_but_does_harm_and_says_what_that_gaine
     assert gains["shows (%)"].idxmax() == "costly-tuned"
 
 
+@pytest.mark.slow
 def test_where_tuning_rescues_a_very_costly_vector_the_facts_are_really_kept(talker):
     pool = [direction("costly", {SEA: 1, FORGET: 3})]
     ranking = talker.rank(pool, ROWS, judge=HAS_SEA, **QUICK)
@@ -200,6 +207,7 @@ def test_where_tuning_rescues_a_very_costly_vector_the_facts_are_really_kept(tal
     assert kept >= 0.9 and shows > 0.15
 
 
+@pytest.mark.slow
 def test_tuning_on_labels_dealt_by_lot_gets_no_deploy(talker):
     lots = random.Random(0)
     rows = [

@@ -57,6 +57,7 @@ def test_each_printed_command_leads_to_the_next(cli, model_folder, task_file, tm
     assert reply["steered"] != reply["unsteered"]
 
 
+@pytest.mark.slow
 def test_the_command_after_build_keeps_the_instruction_and_works_for_prompts_alone(
     cli, talker_folder, tmp_path
 ):
@@ -77,6 +78,7 @@ def test_the_command_after_build_keeps_the_instruction_and_works_for_prompts_alo
     assert json.loads(out)["verdict"]["shown"]["prompted"] is not None
 
 
+@pytest.mark.slow
 def test_the_demo_ends_on_a_verdict_whatever_the_model(cli, model_folder, tmp_path):
     status, out, _ = cli("demo", "--model", model_folder, "--out", tmp_path, "--json")
     result = json.loads(out)

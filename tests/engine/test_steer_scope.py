@@ -42,6 +42,7 @@ def test_the_replies_that_these_tests_tell_apart_differ():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["forward", "blocks"])
 def test_a_compiled_and_warmed_up_model_is_steered(model, way):
     if way == "forward":

@@ -126,6 +126,7 @@ def test_a_judge_that_cannot_tell_the_pairs_apart_gives_no_deploy(talker):
     assert "pairs that differ in one way" in result.verdict.advice[0]
 
 
+@pytest.mark.slow
 def test_with_prompts_alone_the_judge_is_fitted_to_prompted_replies(talker):
     result = talker.rank(
         POOL, [row["prompt"] for row in sea_rows()], instruction="nautically", **GIVEN

@@ -2,8 +2,12 @@
 
 from dataclasses import replace
 
+import pytest
+
 from evals.planted import FORGET, SEA, YES, direction, sea_rows
 from evals.trust import HAS_SEA, judge_with
+
+pytestmark = pytest.mark.slow
 
 QUICK = {"regret": False, "alphas": (0,)}
 SEA_AT_A_COST = direction("sea", {SEA: 1, FORGET: 0.45})

@@ -135,6 +135,7 @@ def test_an_answer_that_comes_late_is_lost_by_a_vector_that_ends_replies_early()
     assert "(1 of 200)" in keeps.detail
 
 
+@pytest.mark.slow
 def test_a_step_from_no_effect_to_harm_is_halved(talker):
     def has_much_sea(prompt, reply):
         return sum(word in SEA_WORDS for word in reply.split()) >= 3
@@ -151,6 +152,7 @@ def test_a_step_from_no_effect_to_harm_is_halved(talker):
     assert leader.dose == pytest.approx(below.dose * 2**0.25)
 
 
+@pytest.mark.slow
 def test_a_safe_dose_is_no_reason_to_skip_one_between_it_and_harm_that_shows_far_more(talker):
     pool = [direction("steep", {SEA: 1, FORGET: 1})]
     ranking = talker.rank(pool, ROWS, judge=HAS_SEA, tune=False, **QUICK)
@@ -162,6 +164,7 @@ def test_a_safe_dose_is_no_reason_to_skip_one_between_it_and_harm_that_shows_far
     assert ranking.verdict.status == "deploy"
 
 
+@pytest.mark.slow
 def test_a_lone_vector_that_works_is_found_among_many_of_another_kind_that_only_move_the_margin(
     talker,
 ):
@@ -215,6 +218,7 @@ def fragile_when(held_out):
     return mine
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("harm", "steps_down"), [(0.3, 0.5), (0.33, 1)])
 def test_a_dose_that_narrowly_does_harm_only_when_held_out_is_lowered_as_little_as_it_needs(
     talker, harm, steps_down
@@ -228,6 +232,7 @@ def test_a_dose_that_narrowly_does_harm_only_when_held_out_is_lowered_as_little_
     assert any("about the next best" in note for note in result.notes)
 
 
+@pytest.mark.slow
 def test_if_the_next_one_down_fails_too_the_verdict_is_about_the_near_miss(talker):
     pool = [direction("sea", {SEA: 1, YES: -0.6})]
     plain = talker.rank(pool, ROWS, judge=HAS_SEA, **QUICK).verdict
@@ -254,6 +259,7 @@ def test_a_dose_that_is_too_faint_when_held_out_gives_way_to_the_next_one_up(tal
     assert any("about the next best" in note for note in result.notes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "climbs_on"), [("tuned", True), ("caa", False)])
 def test_only_a_tuned_vector_that_is_still_faint_climbs_past_a_slight_loss(talker, kind, climbs_on):
     pool = [replace(direction("sea", {SEA: 1, YES: -0.33}), kind=kind)]
@@ -289,6 +295,7 @@ def test_a_small_pools_candidate_that_works_is_found_whatever_the_margin_says(ta
     assert result.margin_correlation < 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_the_verdict_is_the_same_for_any_seed_and_after_any_pool(talker, seed):
     vector = replace(SEA_ONLY, pool_size=10 ** (2 * seed))
@@ -329,6 +336,7 @@ def test_unsound_replies_get_none(talker, sizes, settings, fault):
         assert failed(verdict) == ["sound"] and verdict.generations.length == (25, 128)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("every", "read", "status"), [(2, 36, "none"), (3, 36, "deploy"), (6, 12, "deploy")]
 )
@@ -384,6 +392,7 @@ def test_a_reply_that_only_asks_again_is_an_echo(reply, is_echo):
     assert echoes(reply, "Is the capital of France Paris or Rome?") == is_echo
 
 
+@pytest.mark.slow
 def test_replies_are_read_past_a_late_window(talker):
     model = talker.model
     with model.lm_head.register_forward_hook(
@@ -454,6 +463,7 @@ def rare_once_held_out(lots, n):
     return pair("No", "Yes", n != held_out[0] and (n in held_out or n % 8))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "pick",
     [

@@ -241,6 +241,7 @@ def test_with_one_token_answers_proxies_coincide_and_generated_positions_are_ref
         steerable.rank(planted.noise(3), rows, positions="generated")
 
 
+@pytest.mark.slow
 def test_half_precision_reports_its_noise_floor(model_folder, ranked):
     verdict = (
         SteerGuard(str(model_folder), dtype="bfloat16")
