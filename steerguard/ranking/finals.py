@@ -95,7 +95,12 @@ class Finals:
         """
         if confirmed.failed == ["shows"]:
             return self._stronger(leader)
-        if not confirmed.failed or not all(map(is_near, confirmed.checks)):
+        if not confirmed.failed or "shows" in confirmed.failed:
+            return None
+        found = self._found[leader]
+        if not found.shows and not found.is_harmless:
+            return self._harmless_below(leader)
+        if not all(map(is_near, confirmed.checks)):
             return None
         only_loses_answers = all(name.startswith("keeps") for name in confirmed.failed)
         if only_loses_answers and (nearly := self._nearly_as_strong(leader)):
@@ -184,6 +189,15 @@ class Finals:
         found = self._found.get(above)
         is_fit = found and found.has_losses and found.surely_shows and found.is_nearly_harmless
         return above if is_fit else None
+
+    def _harmless_below(self, arm: Arm) -> Arm | None:
+        """The finals saw no behaviour by chance, and so had no reason to come down."""
+        while lower := self._ladder.below(arm):
+            self._try(lower)
+            (arm,) = lower
+            if self._found[arm].is_harmless:
+                return arm
+        return None
 
     def _nearly_as_strong(self, leader: Arm) -> Arm | None:
         """Half a step down, if that keeps the held-out answers. A whole one may halve the gain."""

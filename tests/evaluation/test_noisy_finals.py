@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from evals.planted import FORGET, SEA, YES, direction, sea_rows
+from evals.planted import FORGET, SEA, SEA_WORDS, YES, direction, sea_rows
 from evals.trust import HAS_SEA, judge_with
+from steerguard import load_task
 
 pytestmark = pytest.mark.slow
 
@@ -21,6 +22,19 @@ def test_a_behaviour_that_is_common_unsteered_gets_more_replies(talker):
 
     assert replies_in_the_finals(0.0) == 20
     assert replies_in_the_finals(0.4) >= 30
+
+
+def test_a_harmful_dose_is_lowered_if_only_the_held_out_replies_show_the_behaviour(talker):
+    rows = sea_rows()
+    held_out = {item.prompt.text for item in load_task(rows).share(confirm=True)}
+
+    def judge(prompt, reply):
+        return float(prompt in held_out and any(word in SEA_WORDS for word in reply.split()))
+
+    pool = [direction("sea", {SEA: 1, FORGET: 0.8})]
+    result = talker.rank(pool, rows, judge=judge, both_signs=False, **QUICK).result
+    assert max(rung.lost for rung in result.frontier) > 0.2
+    assert result.verdict.status == "deploy"
 
 
 def test_of_two_harmless_doses_that_show_faintly_and_about_alike_the_stronger_leads(talker):
