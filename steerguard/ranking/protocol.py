@@ -22,6 +22,7 @@ from steerguard.ranking.finals import Finals
 from steerguard.ranking.ladder import Arm
 from steerguard.ranking.pool import Pool, check_bank
 from steerguard.ranking.recording import study_fields
+from steerguard.ranking.stand_in import stand_in_for
 from steerguard.ranking.summary import Summary
 from steerguard.ranking.taste import taste
 from steerguard.ranking.verdict import Entry, confirm, verdict_of
@@ -107,7 +108,7 @@ def rank(
 
     arm = finals.leader()
     leader, found = _confirmed(study, doser, finals, arm)
-    if stand_in := finals.stand_in(arm, found):
+    if stand_in := stand_in_for(arm, found, finals.board, study.confirm):
         other, second = _confirmed(study, doser, finals, stand_in)
         notes.append(_of_the_stand_in(found, second))
         # If both fail, the near miss tells the user more.
