@@ -9,8 +9,8 @@ from steerguard.records.checks import Check, Generations, Judging, Reply, Rung
 
 RULE = (
     "Deploy needs every check below, on held-out questions: ones that played no part in building "
-    "the vector or in choosing it. If the leader narrowly fails there, the next best is checked "
-    "in its place, once."
+    "the vector or in choosing it. If the leader narrowly fails there, they help to choose the "
+    "next best, which is checked in its place, once."
 )
 
 
