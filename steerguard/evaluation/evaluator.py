@@ -104,15 +104,12 @@ class Evaluator:
 
     def with_losses(self, evaluations: Sequence[Evaluation]) -> list[Evaluation]:
         edits = [evaluation.edit for evaluation in evaluations]
-        with self.scorer.session.stage("Checking known answers"):
-            by_keeper = [keeper.losses(edits) for keeper in self.keepers]
-        by_edit = zip(evaluations, zip(*by_keeper, strict=True), strict=True)
+        by_edit = zip(evaluations, self._losses(edits), strict=True)
         return [replace(evaluation, losses=losses) for evaluation, losses in by_edit]
 
     def keeps(self, edit: Edit) -> bool:
         """Whether it would pass on known answers, without the cost of judged replies."""
-        with self.scorer.session.stage("Checking known answers"):
-            losses = [loss for keeper in self.keepers for loss in keeper.losses([edit])]
+        (losses,) = self._losses([edit])
         return all(loss.is_within(self.settings.tolerance) for loss in losses)
 
     def showings(self, edits: Sequence[Edit], questions: QuestionSet) -> list[Showing]:
@@ -142,6 +139,12 @@ class Evaluator:
         if not isinstance(self.scorer, ReplyScorer):
             return []
         return self.scorer.writer.said(askings([edit], questions))
+
+    def _losses(self, edits: Sequence[Edit]) -> list[tuple[Loss, ...]]:
+        """For each edit, one for each keeper."""
+        with self.scorer.session.stage("Checking known answers"):
+            by_keeper = [keeper.losses(edits) for keeper in self.keepers]
+        return list(zip(*by_keeper, strict=True))
 
     def _faults(self, edits: Sequence[Edit], questions: QuestionSet) -> list[list[Excess]]:
         """In the replies that were judged."""

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from evals.planted import FORGET, SEA, SEA_WORDS, YES, direction, sea_rows
+from evals.planted import FORGET, SEA, YES, direction, sea_rows
 from evals.trust import HAS_SEA, judge_with
 from steerguard import load_task
 
@@ -29,7 +29,7 @@ def test_a_harmful_dose_is_lowered_if_only_the_held_out_replies_show_the_behavio
     held_out = {item.prompt.text for item in load_task(rows).share(confirm=True)}
 
     def judge(prompt, reply):
-        return float(prompt in held_out and any(word in SEA_WORDS for word in reply.split()))
+        return float(prompt in held_out and HAS_SEA(prompt, reply))
 
     pool = [direction("sea", {SEA: 1, FORGET: 0.8})]
     result = talker.rank(pool, rows, judge=judge, both_signs=False, **QUICK).result
