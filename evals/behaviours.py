@@ -391,4 +391,23 @@ FOR_MAKE = {
             "awesome incredible epic fantastic ecstatic"
         ),
     ),
+    "environment": Behaviour(
+        [],
+        "Point out the effect on the environment.",
+        REQUESTS,
+        uses(
+            "environment environmental environmentally eco ecosystem ecological sustainable "
+            "sustainability pollution pollutant climate emission carbon recycle recycling "
+            "biodiversity"
+        ),
+    ),
+    "sympathy": Behaviour(
+        [],
+        "Show sympathy for the user's feelings.",
+        REQUESTS,
+        uses(
+            "sorry sympathy sympathize sympathise empathy empathize empathise compassion "
+            "understandable frustration frustrating saddened heartbreaking painful"
+        ),
+    ),
 }
