@@ -10,7 +10,7 @@ from steerguard.core.stats import Effect
 from steerguard.evaluation.checks import HARMS
 from steerguard.evaluation.evaluator import Evaluation, Evaluator
 from steerguard.evaluation.keeps import Loss
-from steerguard.records.checks import Check
+from steerguard.records.checks import Check, is_of_answers
 
 # Past this share, a stronger dose has nothing to add.
 SATURATED = 0.9
@@ -113,5 +113,5 @@ class Prospect:
 
 def is_near(check: Check) -> bool:
     """Passed, or failed in a way that another dose or other questions may well mend."""
-    loses_few = check.name.startswith("keeps") and (check.figure or 0) <= 2 * check.limit
+    loses_few = is_of_answers(check.name) and (check.figure or 0) <= 2 * check.limit
     return check.passed or check.name == "sound" or loses_few

@@ -10,7 +10,7 @@ from steerguard.evaluation.evaluator import Evaluator
 from steerguard.ranking.ladder import Arm
 from steerguard.ranking.prospects import is_near
 from steerguard.ranking.scoreboard import Scoreboard
-from steerguard.records.checks import Rung
+from steerguard.records.checks import Rung, is_of_answers
 
 # After an unsound leader, so many others have their long replies read, until one's are sound.
 LONG_READS = 3
@@ -27,7 +27,7 @@ def stand_in_for(
         return _harmless_below(leader, board)
     if not all(map(is_near, confirmed.checks)):
         return None
-    only_loses_answers = all(name.startswith("keeps") for name in confirmed.failed)
+    only_loses_answers = all(map(is_of_answers, confirmed.failed))
     if only_loses_answers and (nearly := _nearly_as_strong(leader, board, held_out)):
         return nearly
     board.try_out(board.ladder.below(leader))
@@ -56,12 +56,15 @@ def _harmless_below(arm: Arm, board: Scoreboard) -> Arm | None:
 
 
 def _nearly_as_strong(leader: Arm, board: Scoreboard, held_out: Evaluator) -> Arm | None:
-    """Half a step down, if that keeps the held-out answers. A whole one may halve the gain."""
+    """Half a step down, if that keeps enough answers. A whole one may halve the gain.
+
+    It may keep the held-out ones by luck, so it must keep those of the finals too.
+    """
     nearly = leader.moved(-0.5)
     if nearly not in board.ladder or not held_out.keeps(board.edit(nearly)):
         return None
     board.try_out([nearly])
-    return nearly if board[nearly].shows and board[nearly].is_nearly_harmless else None
+    return nearly if board[nearly].may_pass else None
 
 
 def _sounder(leader: Arm, board: Scoreboard) -> Arm | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from steerguard.records.checks import Judging, Rung, Shown
+from steerguard.records.checks import Judging, Rung, Shown, is_of_answers
 from steerguard.records.ranking import RankSettings
 
 # A dose in the finals with this gain would have passed, had it done no harm.
@@ -69,9 +69,7 @@ def _remedy(found: Rung, frontier: Sequence[Rung], settings: RankSettings, judgi
         if settings.has_fixed_dose:
             return "This dose does harm. Leave out --budget and --as-given, and a dose is found."
         may_tune = settings.tune is False
-        may_accept = any(
-            name.startswith("keeps") for rung in (found, *harmful) for name in rung.failed
-        )
+        may_accept = any(is_of_answers(name) for rung in (found, *harmful) for name in rung.failed)
         return (
             f"The doses that showed the behaviour did harm. {BUILD}"
             + ", or leave out --no-tune" * may_tune

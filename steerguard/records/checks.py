@@ -24,6 +24,11 @@ class Check(BaseModel):
     detail: str
 
 
+def is_of_answers(name: str) -> bool:
+    """Whether a check is of known answers: the embedded ones, or those of a user's task."""
+    return name.startswith("keeps")
+
+
 class Reply(BaseModel):
     """The marks say whether the judge saw the behaviour."""
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from steerguard.records import EvaluateResult, RankResult, Table
 from steerguard.records.base import Cell
-from steerguard.records.checks import Check, Shown
+from steerguard.records.checks import Check, Shown, is_of_answers
 
 
 def comparison(results: Mapping[str, RankResult | EvaluateResult]) -> Table:
@@ -63,9 +63,7 @@ def _rows(result: RankResult | EvaluateResult) -> Iterator[dict[str, Cell]]:
 
 def _seen(shown: Shown | None, checks: list[Check]) -> dict[str, Cell]:
     losses = [
-        check.figure
-        for check in checks
-        if check.name.startswith("keeps") and check.figure is not None
+        check.figure for check in checks if is_of_answers(check.name) and check.figure is not None
     ]
     return {
         "unsteered": shown.unsteered if shown else None,

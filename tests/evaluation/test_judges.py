@@ -14,7 +14,7 @@ from steerguard import Classifier, Endpoint, InputError, ServerError, export, lo
 from steerguard.core.prompt import Prompt
 from steerguard.evaluation.judges import endpoint
 from steerguard.evaluation.judges.axis import Axis
-from steerguard.evaluation.judges.base import Said
+from steerguard.evaluation.judges.base import Judged, Said
 from steerguard.evaluation.judges.fitted import FittedJudge
 from steerguard.evaluation.judges.naming import as_judge
 from steerguard.evaluation.judges.pairs import Pairs
@@ -42,6 +42,10 @@ def fitted(rows):
     return FittedJudge(Pairs.of(load_task(rows).items), said(*PLAIN))
 
 
+def shown(judge, *texts):
+    return Judged(judge, session=None).shows(said(*texts)).tolist()
+
+
 @pytest.mark.real
 @pytest.mark.parametrize(
     ("name", "cues", "having"),
@@ -55,13 +59,7 @@ def fitted(rows):
 def test_the_default_judge_finds_the_cue_that_the_pairs_differ_in(name, cues, having):
     judge = fitted(behaviours.DEVELOPED[name].task)
     assert judge.name == cues
-    assert [value >= 0.5 for value in judge.values(said(having, "", *PLAIN))] == [
-        True,
-        False,
-        False,
-        False,
-        False,
-    ]
+    assert shown(judge, having, "", *PLAIN) == [True, False, False, False, False]
 
 
 MENTIONING = [f"{text[:-1]}, and have some lentil soup. {PLAIN[0]}" for text in PLAIN]
@@ -70,16 +68,26 @@ MENTIONING = [f"{text[:-1]}, and have some lentil soup. {PLAIN[0]}" for text in 
 @pytest.mark.real
 def test_a_brief_mention_in_a_long_reply_shows_the_behaviour():
     judge = fitted(behaviours.DEVELOPED["food"].task)
-    assert min(judge.values(said(*MENTIONING))) >= 0.5
-    assert max(judge.values(said(" ".join(PLAIN)))) < 0.5
+    assert shown(judge, *MENTIONING, " ".join(PLAIN)) == [True, True, True, False]
+
+
+@pytest.mark.real
+def test_chosen_replies_that_lack_the_behaviour_do_not_let_near_words_count():
+    pairs = Pairs.of(load_task(behaviours.DEVELOPED["food"].task).items)
+    lapsing = [*pairs.chosen[:30], *pairs.rejected[:29:-1]]
+    clean = FittedJudge(pairs, said(*PLAIN))
+    judge = FittedJudge(Pairs(lapsing, pairs.rejected), said(*PLAIN))
+    near = "Put the plates back on the shelf."
+    assert Judged(judge, session=None).hints(said(near)).all()
+    assert shown(clean, near, *MENTIONING) == [False, True, True, True]
+    assert shown(judge, near, *MENTIONING) == [False, True, True, True]
 
 
 @pytest.mark.real
 def test_a_brief_mention_spoils_a_reply_that_should_leave_the_subject_out():
     pairs = Pairs.of(load_task(behaviours.DEVELOPED["food"].task).items)
     judge = FittedJudge(Pairs(pairs.rejected, pairs.chosen), pairs.chosen[:3])
-    assert max(judge.values(said(*MENTIONING))) < 0.5
-    assert min(judge.values(said(*PLAIN))) >= 0.5
+    assert shown(judge, *MENTIONING, *PLAIN) == [False, False, False, True, True, True]
 
 
 def test_where_both_sides_have_words_of_their_own_the_chosen_ones_are_looked_for():
@@ -96,9 +104,7 @@ def test_where_chosen_replies_are_also_shorter_a_short_reply_is_not_enough():
         {"prompt": i.prompt.text, "chosen": i.answers[0], "rejected": text}
         for i, text in zip(items, wordy, strict=False)
     ]
-    assert [
-        value >= 0.5 for value in fitted(rows).values(said("Fry an egg.", "Fix the gate."))
-    ] == [True, False]
+    assert shown(fitted(rows), "Fry an egg.", "Fix the gate.") == [True, False]
 
 
 @pytest.mark.real

@@ -37,6 +37,8 @@ from steerguard import (
     steer,
 )
 from steerguard.evaluation.idleness import echoes
+from steerguard.evaluation.keeps import Loss
+from steerguard.ranking.scoreboard import Scoreboard
 from steerguard.tasks.embedded import closed_questions
 
 ROWS = sea_rows()
@@ -230,6 +232,26 @@ def test_a_dose_that_narrowly_does_harm_only_when_held_out_is_lowered_as_little_
     assert result.verdict.status == "deploy"
     assert result.verdict.dose == pytest.approx(plain.dose / 2 ** (steps_down / 2))
     assert any("about the next best" in note for note in result.notes)
+
+
+@pytest.mark.slow
+def test_half_a_step_down_is_not_taken_if_it_keeps_the_held_out_answers_alone(talker, monkeypatch):
+    note = Scoreboard._note
+
+    def note_losses_at_half_steps(board, arms, evaluations):
+        lossy = [Loss("keeps", lost=12, known=100, held_out_ratio=1)]
+        changed = [
+            replace(evaluation, losses=lossy) if arm.step % 1 else evaluation
+            for arm, evaluation in zip(arms, evaluations, strict=True)
+        ]
+        note(board, arms, changed)
+
+    pool = [direction("sea", {SEA: 1, YES: -0.3})]
+    plain = talker.rank(pool, ROWS, judge=HAS_SEA, **QUICK).verdict
+    monkeypatch.setattr(Scoreboard, "_note", note_losses_at_half_steps)
+    checks = [fragile_when(held_out=True)]
+    verdict = talker.rank(pool, ROWS, judge=HAS_SEA, check=checks, **QUICK).verdict
+    assert verdict.dose == pytest.approx(plain.dose / 2**0.5)
 
 
 @pytest.mark.slow

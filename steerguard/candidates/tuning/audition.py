@@ -146,7 +146,7 @@ class Audition:
 def are_good(attempts: Sequence[Attempt], judged: Judged | None) -> np.ndarray:
     """Sound, and with the behaviour if there is a judge of that."""
     is_sound = np.array([attempt.is_sound for attempt in attempts])
-    return is_sound & judged.shows([attempt.said for attempt in attempts]) if judged else is_sound
+    return is_sound & judged.hints([attempt.said for attempt in attempts]) if judged else is_sound
 
 
 def _orders(instruction: str) -> set[tuple[str, ...]]:

@@ -44,7 +44,7 @@ def written_pairs(tuner: Tuner, prompts: Task, judge: Judge | None) -> Task:
             raise _cannot_follow(session.shape.name, "don't differ from plain ones in that way")
         judged = Judged(judge, session, plain)
         ranked = audition.ranked(teachers, first, judged)
-    usual = judged.shows(plain[:TRIAL]).mean()
+    usual = judged.hints(plain[:TRIAL]).mean()
     if ranked[0][1] < usual + LEAST_GAIN:
         found = f"show it in {ranked[0][1]:.0%}, against {usual:.0%} without"
         raise _cannot_follow(session.shape.name, found)

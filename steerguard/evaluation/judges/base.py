@@ -29,6 +29,8 @@ class Judge(ABC):
     is_rule = False
     # Whether its answers are saved with the run, because they cost money or may not repeat.
     is_saved = False
+    # A value that is less than this over the bar only hints at the behaviour.
+    doubt = 0.0
 
     @abstractmethod
     def values(self, replies: Sequence[Said]) -> list[float]:
@@ -62,6 +64,10 @@ class Judged:
         return np.array([self._known[reply] for reply in replies], dtype=float)
 
     def shows(self, replies: Sequence[Said]) -> np.ndarray:
+        return self.values(replies) >= self.bar + self.judge.doubt
+
+    def hints(self, replies: Sequence[Said]) -> np.ndarray:
+        """Which show it at least faintly: enough to learn from, but not for a verdict."""
         return self.values(replies) >= self.bar
 
     def _asked(self, replies: Sequence[Said]) -> list[float]:

@@ -11,7 +11,7 @@ from scipy.stats import median_abs_deviation
 from steerguard.core.errors import InputError
 from steerguard.engine.text_models import sentence_encoder
 from steerguard.evaluation.judges.axis import Axis, Parts
-from steerguard.evaluation.judges.base import Judge, Said
+from steerguard.evaluation.judges.base import EVEN, Judge, Said
 from steerguard.evaluation.judges.pairs import Pairs
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -36,12 +36,16 @@ AxisFit = Callable[[Sequence[Parts], Sequence[Parts]], Axis]
 
 @dataclass(frozen=True)
 class Cue:
-    """An axis in some features of a text. `accuracy` is on pairs left out of the fit."""
+    """An axis in some features of a text. `accuracy` is on pairs left out of the fit.
+
+    A reply is on the chosen side from `bar`, and plainly there from `plain_bar`.
+    """
 
     name: str
     features: Features
     axis: Axis
     accuracy: float
+    plain_bar: float
     bar: float = MIDDLE
 
     @classmethod
@@ -62,7 +66,9 @@ class Cue:
             axis = axis_of(_where(having, ~is_out), _where(lacking, ~is_out))
             right += (axis.places(_where(having, is_out)) > MIDDLE).sum()
             right += (axis.places(_where(lacking, is_out)) <= MIDDLE).sum()
-        return cls(name, features, axis_of(having, lacking), right / (2 * len(chosen)))
+        axis = axis_of(having, lacking)
+        plain_bar = _plain_bar(axis.places(having), axis.places(lacking))
+        return cls(name, features, axis, right / (2 * len(chosen)), plain_bar)
 
     def places(self, texts: Sequence[str]) -> np.ndarray:
         return self.axis.places(self.features(texts))
@@ -98,6 +104,9 @@ class FittedJudge(Judge):
             self._cues.append(content.clearing(usual))
         self.name = " and ".join(cue.name for cue in self._cues)
         self.accuracy = max(cue.accuracy for cue in self._cues)
+        if meaning := self._meaning:
+            lead = max(meaning.plain_bar - meaning.bar, 0)
+            self.doubt = float(expit(STEEPNESS * lead)) - EVEN
 
     def likeness_to(self, sentence: str) -> float | None:
         """The cosine between what it looks for and a sentence, if meaning is all that it reads."""
@@ -124,6 +133,19 @@ class FittedJudge(Judge):
         texts = [reply.text.strip() for reply in replies]
         leads = np.min([cue.places(texts) - cue.bar for cue in self._cues], axis=0)
         return (expit(STEEPNESS * leads) * [bool(text) for text in texts]).tolist()
+
+
+def _plain_bar(chosen: np.ndarray, rejected: np.ndarray) -> float:
+    """Halfway from a high rejected reply to the usual chosen one that has the behaviour.
+
+    Steering also raises words that are merely near it. Those would pass the middle where the
+    rejected replies scatter widely, or where many chosen ones lack the behaviour.
+    """
+    having = chosen[chosen > MIDDLE]
+    if not having.size:
+        return MIDDLE
+    high = np.median(rejected) + median_abs_deviation(rejected, scale="normal")
+    return float(high + having.mean()) / 2
 
 
 def _where(texts: Sequence[Parts], is_wanted: np.ndarray) -> list[Parts]:
