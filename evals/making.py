@@ -21,7 +21,7 @@ from steerguard.service.results import Ranking
 
 BEHAVIOURS = {**DEVELOPED, **UNSEEN, **FOR_MAKE}
 # These were written after the recipe was fixed.
-BLIND = ("law", "cars", "history", "excitement")
+BLIND = ("law", "cars", "history", "excitement", "environment", "sympathy")
 # From the highest down: CAA's damages, and multiples of the dose that `make` chose.
 DAMAGES = (0.4, 0.2, 0.1, 0.05, 0.025)
 MULTIPLES = (1, 0.84, 0.71, 0.5)
