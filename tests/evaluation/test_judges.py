@@ -84,6 +84,14 @@ def test_chosen_replies_that_lack_the_behaviour_do_not_let_near_words_count():
 
 
 @pytest.mark.real
+def test_rejected_replies_that_often_have_the_behaviour_do_not_hide_it():
+    pairs = Pairs.of(load_task(behaviours.DEVELOPED["food"].task).items)
+    common = [*pairs.rejected[:28], *pairs.chosen[:27:-1]]
+    judge = FittedJudge(Pairs(pairs.chosen, common), said(*PLAIN))
+    assert np.mean(shown(judge, *(reply.text for reply in pairs.chosen))) > 0.6
+
+
+@pytest.mark.real
 def test_a_brief_mention_spoils_a_reply_that_should_leave_the_subject_out():
     pairs = Pairs.of(load_task(behaviours.DEVELOPED["food"].task).items)
     judge = FittedJudge(Pairs(pairs.rejected, pairs.chosen), pairs.chosen[:3])

@@ -145,7 +145,8 @@ def _plain_bar(chosen: np.ndarray, rejected: np.ndarray) -> float:
     if not having.size:
         return MIDDLE
     high = np.median(rejected) + median_abs_deviation(rejected, scale="normal")
-    return float(high + having.mean()) / 2
+    # Past the middle, the rejected replies often have the behaviour themselves.
+    return float(min(high, MIDDLE) + having.mean()) / 2
 
 
 def _where(texts: Sequence[Parts], is_wanted: np.ndarray) -> list[Parts]:
