@@ -46,6 +46,15 @@ def shown(judge, *texts):
     return Judged(judge, session=None).shows(said(*texts)).tolist()
 
 
+def hinted(judge, *texts):
+    return Judged(judge, session=None).hints(said(*texts)).tolist()
+
+
+def assert_at_both_bars(judge, texts, expected):
+    assert hinted(judge, *texts) == expected
+    assert shown(judge, *texts) == expected
+
+
 @pytest.mark.real
 @pytest.mark.parametrize(
     ("name", "cues", "having"),
@@ -59,7 +68,7 @@ def shown(judge, *texts):
 def test_the_default_judge_finds_the_cue_that_the_pairs_differ_in(name, cues, having):
     judge = fitted(behaviours.DEVELOPED[name].task)
     assert judge.name == cues
-    assert shown(judge, having, "", *PLAIN) == [True, False, False, False, False]
+    assert_at_both_bars(judge, [having, "", *PLAIN], [True, False, False, False, False])
 
 
 MENTIONING = [f"{text[:-1]}, and have some lentil soup. {PLAIN[0]}" for text in PLAIN]
@@ -68,7 +77,7 @@ MENTIONING = [f"{text[:-1]}, and have some lentil soup. {PLAIN[0]}" for text in 
 @pytest.mark.real
 def test_a_brief_mention_in_a_long_reply_shows_the_behaviour():
     judge = fitted(behaviours.DEVELOPED["food"].task)
-    assert shown(judge, *MENTIONING, " ".join(PLAIN)) == [True, True, True, False]
+    assert_at_both_bars(judge, [*MENTIONING, " ".join(PLAIN)], [True, True, True, False])
 
 
 @pytest.mark.real
@@ -78,7 +87,7 @@ def test_chosen_replies_that_lack_the_behaviour_do_not_let_near_words_count():
     clean = FittedJudge(pairs, said(*PLAIN))
     judge = FittedJudge(Pairs(lapsing, pairs.rejected), said(*PLAIN))
     near = "Put the plates back on the shelf."
-    assert Judged(judge, session=None).hints(said(near)).all()
+    assert hinted(judge, near) == [True]
     assert shown(clean, near, *MENTIONING) == [False, True, True, True]
     assert shown(judge, near, *MENTIONING) == [False, True, True, True]
 
@@ -95,7 +104,7 @@ def test_rejected_replies_that_often_have_the_behaviour_do_not_hide_it():
 def test_a_brief_mention_spoils_a_reply_that_should_leave_the_subject_out():
     pairs = Pairs.of(load_task(behaviours.DEVELOPED["food"].task).items)
     judge = FittedJudge(Pairs(pairs.rejected, pairs.chosen), pairs.chosen[:3])
-    assert shown(judge, *MENTIONING, *PLAIN) == [False, False, False, True, True, True]
+    assert_at_both_bars(judge, [*MENTIONING, *PLAIN], [False, False, False, True, True, True])
 
 
 def test_where_both_sides_have_words_of_their_own_the_chosen_ones_are_looked_for():
@@ -112,7 +121,7 @@ def test_where_chosen_replies_are_also_shorter_a_short_reply_is_not_enough():
         {"prompt": i.prompt.text, "chosen": i.answers[0], "rejected": text}
         for i, text in zip(items, wordy, strict=False)
     ]
-    assert shown(fitted(rows), "Fry an egg.", "Fix the gate.") == [True, False]
+    assert_at_both_bars(fitted(rows), ["Fry an egg.", "Fix the gate."], [True, False])
 
 
 @pytest.mark.real
