@@ -120,14 +120,11 @@ class Finals:
         return is_too_much and (found.shows or not found.is_sound)
 
     def _overshot(self) -> list[Arm]:
-        """Those that do harm. Beside a safe one, only those that show far more than it does."""
+        """Those that show far more than the best safe one. With none safe, those that do harm."""
         best = self.board[self.board.best()]
-        least = best.gain + STEEP if best.is_safe else -math.inf
-        return [
-            arm
-            for arm, found in self.board.items()
-            if not found.is_harmless and found.gain >= least
-        ]
+        if best.is_safe:
+            return [arm for arm, found in self.board.items() if found.gain >= best.gain + STEEP]
+        return [arm for arm, found in self.board.items() if not found.is_harmless]
 
     def _rung(self, arm: Arm, dosed: Dosed, is_leader: bool) -> Rung:
         found = self.board[arm].evaluation

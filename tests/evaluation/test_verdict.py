@@ -167,6 +167,18 @@ def test_a_safe_dose_is_no_reason_to_skip_one_between_it_and_harm_that_shows_far
 
 
 @pytest.mark.slow
+def test_a_step_to_a_dose_that_only_just_passes_is_halved_like_a_step_into_harm(talker):
+    pool = [direction("steep", {SEA: 1, FORGET: 1})]
+    given = {"judge": HAS_SEA, "tune": False, **QUICK}
+    below, _, above, *_ = talker.rank(pool, ROWS, **given).result.frontier
+    ranking = talker.rank(pool, ROWS, tolerance=above.lost + 0.001, **given)
+    (barely,) = (rung for rung in ranking.result.frontier if rung.dose == above.dose)
+    assert not barely.failed
+    assert ranking.verdict.dose == pytest.approx(below.dose * 2**0.25)
+    assert ranking.verdict.status == "deploy"
+
+
+@pytest.mark.slow
 def test_a_lone_vector_that_works_is_found_among_many_of_another_kind_that_only_move_the_margin(
     talker,
 ):
