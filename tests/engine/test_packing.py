@@ -62,6 +62,16 @@ def test_either_library_gives_the_same_products_and_gradients(uses_onednn, monke
     torch.testing.assert_close(fast(states.detach()), plain(states))
 
 
+@pytest.mark.parametrize(
+    ("name", "instructions", "expected"),
+    [("AMD EPYC", "AVX512", True), ("AMD EPYC", "AVX2", False), ("Intel Xeon", "AVX512", False)],
+)
+def test_onednn_is_used_only_where_it_is_the_quicker(name, instructions, expected, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": name}, raising=False)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: instructions)
+    assert linear.uses_onednn.__wrapped__() == expected
+
+
 def test_weights_of_32_bits_are_not_rounded():
     model = tiny.model()
     guard = SteerGuard((model, tiny.tokenizer()))

@@ -1,7 +1,7 @@
 """Float32 matrix products, through whichever of torch's libraries is quickest on this processor.
 
-Its default one leaves AVX-512 idle on AMD processors, where oneDNN is twice as fast. With only
-AVX2, the default is a seventh faster than oneDNN.
+Its default one leaves AVX-512 idle on AMD processors, where oneDNN is twice as fast. On Intel's,
+or with only AVX2, the default is about a seventh faster than oneDNN.
 """
 
 import functools
@@ -14,10 +14,16 @@ def is_x86() -> bool:
     return torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
+def _is_intel() -> bool:
+    """False under torch 2.10, which doesn't name the processor."""
+    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    return capabilities.get("cpu_name", "").startswith("Intel")
+
+
 @functools.cache
 def uses_onednn() -> bool:
     has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return has_avx512 and torch.backends.mkldnn.is_available()
+    return has_avx512 and not _is_intel() and torch.backends.mkldnn.is_available()
 
 
 def product(
