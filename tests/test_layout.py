@@ -54,6 +54,14 @@ finally:
 
 
 @pytest.mark.slow
+def test_libraries_that_few_calls_need_are_not_imported_with_the_guard():
+    script = "import sys; from steerguard import SteerGuard; print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert "steerguard.diagnostics.contents" in imported
+    assert not {"scipy.stats", "sklearn", "matplotlib", "pandas"} & set(imported)
+
+
+@pytest.mark.slow
 def test_a_program_can_still_use_anyio_after_importing_the_guard():
     # In a process of its own, since pytest imports anyio first.
     script = (

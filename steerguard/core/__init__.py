@@ -2,5 +2,5 @@
 
 import lazy_loader
 
-# `steerguard.stats` is public, and scipy is slow to import.
+# `steerguard.stats` is public, and `--help` should not wait for its imports.
 __getattr__, __dir__, __all__ = lazy_loader.attach(__name__, ["stats"])

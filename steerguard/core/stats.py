@@ -3,9 +3,9 @@
 from collections.abc import Hashable, Sequence
 
 import numpy as np
+import scipy  # it loads `stats`, which is slow, on first use
 from numpy.typing import ArrayLike
 from pydantic import BaseModel, ConfigDict
-from scipy import stats
 
 LEVEL = 0.05
 
@@ -47,7 +47,7 @@ def mean_effect(
         return Effect(mean=mean, low=mean, high=mean, n=n)
     freedom = np.array([max(len(i) - 1, 1) for i in members])
     satterthwaite = 1 / ((parts / parts.sum()) ** 2 / freedom).sum()
-    half = float(stats.t.ppf(1 - LEVEL / 2, satterthwaite) * np.sqrt(parts.sum()))
+    half = float(scipy.stats.t.ppf(1 - LEVEL / 2, satterthwaite) * np.sqrt(parts.sum()))
     return Effect(mean=mean, low=mean - half, high=mean + half, n=n)
 
 
@@ -75,7 +75,7 @@ def share_effect(
         centre += weight * mean
         variance += weight**2 * (square - mean**2) / count
     n = int(np.count_nonzero(w))
-    half = stats.t.ppf(1 - LEVEL / 2, n + 1) * np.sqrt(variance)
+    half = scipy.stats.t.ppf(1 - LEVEL / 2, n + 1) * np.sqrt(variance)
     observed = float(w @ x)
     low = min(max(centre - half, -1), observed)
     high = max(min(centre + half, 1), observed)
@@ -96,7 +96,7 @@ def _stratified(
 def rate(hits: ArrayLike) -> Effect:
     """A share, with Wilson's interval."""
     x = np.asarray(hits, dtype=bool)
-    interval = stats.binomtest(int(x.sum()), x.size).proportion_ci(1 - LEVEL, method="wilson")
+    interval = scipy.stats.binomtest(int(x.sum()), x.size).proportion_ci(1 - LEVEL, method="wilson")
     return Effect(
         mean=float(x.mean()), low=float(interval.low), high=float(interval.high), n=x.size
     )
@@ -119,7 +119,9 @@ def bootstrap_effect(values: ArrayLike, seed: int = 0) -> Effect:
     x = np.asarray(values, dtype=float)
     low = high = mean = float(x.mean())
     if np.ptp(x) > 0:
-        result = stats.bootstrap((x,), np.mean, n_resamples=2000, method="percentile", rng=seed)
+        result = scipy.stats.bootstrap(
+            (x,), np.mean, n_resamples=2000, method="percentile", rng=seed
+        )
         low, high = result.confidence_interval
     return Effect(mean=mean, low=float(low), high=float(high), n=len(x))
 
@@ -130,7 +132,7 @@ def sign_flip_p(differences: ArrayLike, seed: int = 0) -> float:
     x = x[x != 0]
     if len(x) < 2:
         return 0.5 if x.sum() > 0 else 1.0
-    test = stats.permutation_test(
+    test = scipy.stats.permutation_test(
         (x,), np.mean, permutation_type="samples", alternative="greater", n_resamples=3999, rng=seed
     )
     return float(test.pvalue)
@@ -157,13 +159,13 @@ def chance_level(controls: ArrayLike, pool_size: int) -> float:
     """
     effects = np.asarray(controls, dtype=float)
     n = len(effects)
-    quantile = stats.t.ppf(1 - LEVEL / (2 * pool_size), n)
+    quantile = scipy.stats.t.ppf(1 - LEVEL / (2 * pool_size), n)
     return float(effects.mean() + quantile * effects.std(ddof=1) * np.sqrt(1 + 1 / n))
 
 
 def spearman(a: ArrayLike, b: ArrayLike) -> np.ndarray:
     """Rank correlation along the last axis; NaN where either side is constant."""
-    x, y = (stats.rankdata(values, axis=-1) for values in (a, b))
+    x, y = (scipy.stats.rankdata(values, axis=-1) for values in (a, b))
     x = x - x.mean(-1, keepdims=True)
     y = y - y.mean(-1, keepdims=True)
     with np.errstate(invalid="ignore", divide="ignore"):

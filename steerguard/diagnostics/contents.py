@@ -8,10 +8,6 @@ from statistics import fmean
 
 import numpy as np
 import torch
-from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import roc_auc_score
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 
 from steerguard.diagnostics.controls import non_shared
 from steerguard.diagnostics.site import Site
@@ -68,6 +64,12 @@ def probe(features: np.ndarray, labels: np.ndarray, replies: np.ndarray) -> floa
     """The mean ROC AUC of a linear probe, on replies held out from its training."""
     if not features.shape[1] or labels.sum() < FEWEST_SEEN:
         return None
+    # Slow to import, and only this part needs it.
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.metrics import roc_auc_score
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
     scores = []
     for fold in range(FOLDS):
         is_test = replies % FOLDS == fold

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TypedDict
 
 import numpy as np
-from scipy.stats import norm
+import scipy
 
 from steerguard.core.edit import BASELINE, Edit
 from steerguard.core.errors import InputError
@@ -141,7 +141,8 @@ class Outcome:
         lost = self._lost(arm, against)
         # An effect of that size changes at least as many answers.
         variance = max(float(np.mean(lost**2)), SOUGHT) - SOUGHT**2
-        needed = math.ceil(variance * (norm.isf(LEVEL) + norm.ppf(POWER)) ** 2 / SOUGHT**2)
+        standard_errors = scipy.stats.norm.isf(LEVEL) + scipy.stats.norm.ppf(POWER)
+        needed = math.ceil(variance * standard_errors**2 / SOUGHT**2)
         if len(lost) >= needed:
             return None
         tasks = len(self.tasks)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from scipy import stats
+import scipy
 
 from steerguard.core.stats import Effect
 from steerguard.evaluation.checks import HARMS
@@ -97,7 +97,7 @@ class Prospect:
         """Of passing confirmation."""
         error = (self._effect.high - self._effect.low) / 4
         needed = self.evaluator.settings.min_gain + CONFIRMED_WITHIN
-        shows = stats.norm.cdf(self.gain, needed, error)
+        shows = scipy.stats.norm.cdf(self.gain, needed, error)
         keeps = math.prod(map(self._chance_of_keeping, self.evaluation.losses))
         others = self.evaluator.checks(self.evaluation, [name for name in HARMS if name != "keeps"])
         return float(shows) * keeps * all(check.passed for check in others)
@@ -108,7 +108,7 @@ class Prospect:
         asked = round(loss.known * loss.held_out_ratio)
         allowed = math.floor(self.evaluator.settings.tolerance * asked)
         kept = loss.known - loss.lost
-        return float(stats.betabinom.cdf(allowed, asked, loss.lost + 0.5, kept + 0.5))
+        return float(scipy.stats.betabinom.cdf(allowed, asked, loss.lost + 0.5, kept + 0.5))
 
 
 def is_near(check: Check) -> bool:

@@ -3,7 +3,7 @@
 import jinja2
 
 from steerguard.records import Result
-from steerguard.report import cells, plots, views
+from steerguard.report import cells, views
 
 _TITLES = {
     "rank": "Which vector to deploy",
@@ -15,6 +15,8 @@ _NOTEBOOK_ROWS = {"examples": 3, "checks": 16, "frontier": 24, "candidates": 10}
 
 
 def page(result: Result) -> str:
+    from steerguard.report import plots  # matplotlib is slow to import
+
     return _template("page.html").render(
         title=_TITLES[result.kind],
         result=result,

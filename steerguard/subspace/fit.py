@@ -27,7 +27,7 @@ class Spectrum:
             pooled.add_(moments.scatter, alpha=1 / (moments.count * len(tasks)))
         values, vectors = torch.linalg.eigh(pooled)
         self.variances: torch.Tensor = values.flip(0).clamp(min=0)
-        self.vectors: torch.Tensor = vectors.flip(1)
+        self.vectors: torch.Tensor = vectors.contiguous().flip(1)
         self._loads = torch.empty(len(tasks), 0, dtype=torch.float64)
 
     def k(self, rho: float) -> int:

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import compress
 
 import numpy as np
-from scipy.special import expit
-from scipy.stats import median_abs_deviation
+import scipy
 
 from steerguard.core.errors import InputError
 from steerguard.engine.text_models import sentence_encoder
@@ -106,7 +105,7 @@ class FittedJudge(Judge):
         self.accuracy = max(cue.accuracy for cue in self._cues)
         if meaning := self._meaning:
             lead = max(meaning.plain_bar - meaning.bar, 0)
-            self.doubt = float(expit(STEEPNESS * lead)) - EVEN
+            self.doubt = float(scipy.special.expit(STEEPNESS * lead)) - EVEN
 
     def likeness_to(self, sentence: str) -> float | None:
         """The cosine between what it looks for and a sentence, if meaning is all that it reads."""
@@ -119,7 +118,7 @@ class FittedJudge(Judge):
         if len(words) > SUBJECT_WORDS and self._meaning and self._meaning.axis.is_by_presence:
             places = self._meaning.places(words)
             lead = np.sort(places)[-SUBJECT_WORDS] - np.median(places)
-            if lead > STANDING_OUT * median_abs_deviation(places, scale="normal"):
+            if lead > STANDING_OUT * scipy.stats.median_abs_deviation(places, scale="normal"):
                 return places
         return super().subject_weights(words)
 
@@ -132,7 +131,7 @@ class FittedJudge(Judge):
     def values(self, replies: Sequence[Said]) -> list[float]:
         texts = [reply.text.strip() for reply in replies]
         leads = np.min([cue.places(texts) - cue.bar for cue in self._cues], axis=0)
-        return (expit(STEEPNESS * leads) * [bool(text) for text in texts]).tolist()
+        return (scipy.special.expit(STEEPNESS * leads) * [bool(text) for text in texts]).tolist()
 
 
 def _plain_bar(chosen: np.ndarray, rejected: np.ndarray) -> float:
@@ -144,7 +143,7 @@ def _plain_bar(chosen: np.ndarray, rejected: np.ndarray) -> float:
     having = chosen[chosen > MIDDLE]
     if not having.size:
         return MIDDLE
-    high = np.median(rejected) + median_abs_deviation(rejected, scale="normal")
+    high = np.median(rejected) + scipy.stats.median_abs_deviation(rejected, scale="normal")
     # Past the middle, the rejected replies often have the behaviour themselves.
     return float(min(high, MIDDLE) + having.mean()) / 2
 
