@@ -115,6 +115,7 @@ def test_a_page_runs_with_a_tiny_model_and_task_in_place_of_its_own(
 
 
 @pytest.mark.slow
+@pytest.mark.minutes
 @pytest.mark.real
 @pytest.mark.parametrize("page", ["README.md", "docs/walkthrough.md", "vectors/README.md"])
 def test_a_page_runs_as_written(cli, clone, real, page):

@@ -153,6 +153,7 @@ def requests(monkeypatch):
     return made
 
 
+@pytest.mark.slow
 def test_a_rerun_computes_nothing_and_a_new_candidate_only_itself(steerable, tmp_path, requests):
     first = steerable.rank(POOL, ROWS, out=tmp_path, **QUICK)
     requests.clear()

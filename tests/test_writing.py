@@ -59,6 +59,7 @@ def plant(path, lots, task_file):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.slow
 def test_no_command_changes_a_file_that_steerguard_did_not_write(
     cli, model_folder, task_file, ranked, tmp_path, seed
 ):
@@ -179,6 +180,7 @@ def test_a_forced_build_replaces_the_pool_and_a_killed_one_is_no_pool(
     assert build("--layers", 1) == 0 and len(names()) == 4
 
 
+@pytest.mark.slow
 def test_damaged_work_is_done_again(steerable, tmp_path):
     first = steerable.rank([planted.good()], planted.rows(), out=tmp_path, **QUICK).result
     with sqlite3.connect(tmp_path / "work.sqlite") as database:

@@ -63,6 +63,7 @@ def words(real):
 
 
 @pytest.mark.real
+@pytest.mark.slow
 def test_the_default_judge_names_a_subjects_words(words):
     pairs = pairs_of("food")
     soup, onions, bicycle, however, *_ = FittedJudge(pairs, pairs.rejected).subject_weights(words)
@@ -70,6 +71,7 @@ def test_the_default_judge_names_a_subjects_words(words):
 
 
 @pytest.mark.real
+@pytest.mark.slow
 def test_it_names_none_for_a_tone_a_form_or_a_subject_to_leave_out(words):
     food = pairs_of("food")
     without_food = Pairs(food.rejected, food.chosen)

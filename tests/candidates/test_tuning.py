@@ -187,6 +187,7 @@ def test_tuning_respects_positions_and_layers(talker):
         talker.tune()
 
 
+@pytest.mark.slow
 def test_rank_tunes_a_finalist_that_shows_but_does_harm_and_says_what_that_gained(talker):
     untuned = talker.rank([COSTLY], ROWS, judge=HAS_SEA, tune=False, **QUICK).verdict
     assert untuned.status == "none" and "--no-tune" in untuned.advice[0]
@@ -222,6 +223,7 @@ def test_tuning_on_labels_dealt_by_lot_gets_no_deploy(talker):
     assert result.verdict.status == "none" and "tuned" in result.kinds
 
 
+@pytest.mark.slow
 def test_repair_says_what_changed_and_whether_it_helped(cli, talker, talker_folder, tmp_path):
     save_vector(COSTLY * 4, tmp_path / "v.safetensors")
     (tmp_path / "task.json").write_text(json.dumps(ROWS))

@@ -42,6 +42,7 @@ def test_h2_is_supported_where_the_answer_runs_through_the_planted_subspace():
     assert table(result, "h2-arms").rows[0]["cost (points)"].mean == pytest.approx(50, abs=5)
 
 
+@pytest.mark.slow
 def test_h2_is_not_supported_where_the_planted_subspace_is_inert():
     result = diagnosed(False, False)
     assert (result.layers[0].size, result.h1.status, result.h2.status) == (
@@ -153,6 +154,7 @@ def test_no_question_that_a_basis_was_fitted_on_is_scored(guard, monkeypatch, wi
     assert fitted.isdisjoint(map(study.session.codec.prompt, scored))
 
 
+@pytest.mark.slow
 def test_a_test_too_small_to_show_an_effect_is_inconclusive_and_says_what_it_needs():
     few = diagnosed(False, False, questions=12).h2
     assert few.status == "inconclusive" and "48 questions from 4 of 4 tasks" in few.reason

@@ -44,6 +44,7 @@ def test_a_basis_from_the_other_tasks_removes_the_answer_too():
     assert pooled.shared_cost.mean == HALF and pooled.k_matched_cost.mean == NOTHING
 
 
+@pytest.mark.slow
 def test_only_the_readout_that_the_model_can_give_is_above_chance():
     def as_choices(tasks):
         return [
@@ -73,6 +74,7 @@ def test_forced_replies_lose_their_answer_and_free_ones_have_none():
     assert rows["forced", "shared"].cost.mean >= 50
 
 
+@pytest.mark.slow
 def test_the_part_that_reads_out_is_coordinate_0_and_carries_the_whole_cost():
     parts = {row.removed: row for row in rows_of(findings.Part, "contents")}
     assert (parts["Q_out"].rank, parts["Q_core"].rank) == (1, 3)
@@ -81,6 +83,7 @@ def test_the_part_that_reads_out_is_coordinate_0_and_carries_the_whole_cost():
     assert labels.out > 0.5 and labels.core < 0.01
 
 
+@pytest.mark.slow
 def test_the_prefill_basis_misses_the_answer_under_other_conditions_too():
     rows = rows_of(findings.Variation, "transfer", prefill_differs=True)
     lost = {(row.run, row.basis): row.margin_lost.mean for row in rows}

@@ -76,6 +76,7 @@ def test_no_block_that_lends_its_keys_is_skipped():
     assert guard.logprobs([late], [PROMPT], [[" no"]]).item() == pytest.approx(expected, abs=2e-3)
 
 
+@pytest.mark.slow
 def test_gemma_4_is_ranked_and_its_later_blocks_are_steered_from_the_first_token():
     model, last = tiny.model("gemma4"), SteeringVector("last", {3: tiny.direction(1)})
     guard = SteerGuard((model, tiny.tokenizer()))

@@ -101,6 +101,7 @@ def test_bad_template_arguments_are_refused():
         codec(None, mood="glad")
 
 
+@pytest.mark.slow
 def test_template_arguments_reach_the_model_the_record_and_a_later_confirmation(
     cli, task_file, tmp_path, monkeypatch
 ):

@@ -88,6 +88,7 @@ def test_a_gradient_is_the_same_in_many_small_passes_and_requests(guard, monkeyp
     )
 
 
+@pytest.mark.slow
 def test_fisher_samples_have_the_hessian_of_the_kl_as_their_mean_outer_product():
     model = tiny.model(attn_implementation="eager")  # sdpa has no second derivative
     origin = torch.zeros(tiny.WIDTH)

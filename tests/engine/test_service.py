@@ -40,6 +40,7 @@ def test_eight_threads_rank_as_one_does(steerable):
     assert together == [rank(0), rank(1)] * 4
 
 
+@pytest.mark.slow
 def test_two_hundred_calls_leave_nothing_behind(guard):
     def alive():
         gc.collect()

@@ -132,6 +132,7 @@ def test_a_few_pairs_that_differ_in_length_alone_are_judged_by_length_alone(firs
 
 
 @pytest.mark.real
+@pytest.mark.slow
 def test_a_judge_that_cannot_tell_the_pairs_apart_gives_no_deploy(talker):
     lots = np.random.default_rng(0)
     rows = [
@@ -291,6 +292,7 @@ def server(monkeypatch):
         listening.shutdown()
 
 
+@pytest.mark.slow
 def test_an_endpoint_decides_like_the_rule_behind_it_is_not_paid_twice_and_leaves_no_key(
     talker, server, tmp_path
 ):
@@ -329,6 +331,7 @@ def test_an_endpoint_that_fails_is_named_without_its_key(server, faults, answer,
 
 @pytest.mark.real
 @pytest.mark.skipif(not llama.SERVER and not os.environ.get("CI"), reason="needs llama-server")
+@pytest.mark.slow
 def test_a_real_llama_server_answers_as_its_model_does(real, tmp_path):
     model = llama.convert(real.model, real.tokenizer, tmp_path / "model.gguf")
     # So small a model seldom keeps to the two words.

@@ -363,6 +363,7 @@ def test_a_vector_for_short_answers_is_built_ranked_in_its_own_sign_and_deployed
         ({SEA: 12, STUTTER: 12.5}, {"window": (12, 12)}, "loop"),
     ],
 )
+@pytest.mark.slow
 def test_unsound_replies_get_none(talker, sizes, settings, fault):
     verdict = talker.rank([direction("v", sizes)], ROWS, judge=HAS_SEA, **GIVEN, **settings).verdict
     assert verdict.status == "none" and f"replies {fault}" in verdict.generations.fault
@@ -653,6 +654,7 @@ def test_evaluate_gives_each_strength_what_rank_would_and_compare_sets_them_side
         )
 
 
+@pytest.mark.slow
 def test_an_export_at_another_strength_is_evaluated_first(talker, run, tmp_path):
     folder, ranking = run
     with pytest.raises(InputError, match="fails at strength 2.*keeps"):
@@ -678,6 +680,7 @@ def test_no_export_overturns_a_none(talker, tmp_path):
     assert list(tmp_path.rglob("result.json")) == [tmp_path / "result.json"]
 
 
+@pytest.mark.slow
 def test_a_vector_that_is_confirmed_again_is_still_called_repaired(talker, tmp_path):
     talker.rank([replace(SEA_ONLY, alpha=0.5)], ROWS, judge=HAS_SEA, out=tmp_path, **QUICK)
     export(tmp_path, tmp_path / "v.json", "vllm-lens", guard=talker)

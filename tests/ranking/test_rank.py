@@ -159,6 +159,7 @@ def test_given_strengths_are_kept_and_garbled_generations_get_none(steerable):
     assert ranking.verdict.status == "none" and "loop" in ranking.verdict.generations.fault
 
 
+@pytest.mark.slow
 def test_a_candidate_that_makes_nan_fails_visibly_and_spoils_no_other():
     model = planted.steerable()
     poison = lambda module, args, out: torch.where(out[..., 5:6].abs() > 100, torch.nan, out)  # noqa: E731
@@ -175,6 +176,7 @@ def test_a_candidate_that_makes_nan_fails_visibly_and_spoils_no_other():
     assert {own.name for own in result.candidates if own.failure} == {"poison"}
 
 
+@pytest.mark.slow
 def test_a_function_scores_sampled_generations(steerable):
     def liked(prompt, reply):
         return sum(map(reply.count, "qzjk"))
@@ -189,6 +191,7 @@ def test_a_function_scores_sampled_generations(steerable):
     assert (verdict.leader, verdict.sign) == ("good", -1) and verdict.effect.low > 0
 
 
+@pytest.mark.slow
 def test_word_lists_and_extracted_answers_score_generations():
     model, tokenizer, tasks = planted.circuit(answer_in_shared=True, prefill_differs=False)
     with (

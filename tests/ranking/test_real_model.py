@@ -9,7 +9,7 @@ import pytest
 from evals.common import random_vectors
 from steerguard import demo_rows, load_vectors
 
-pytestmark = [pytest.mark.slow, pytest.mark.real]
+pytestmark = [pytest.mark.slow, pytest.mark.minutes, pytest.mark.real]
 ROWS, QUICK = demo_rows(), {"regret": False, "alphas": (0,), "tolerance": 0.2}
 
 

@@ -105,6 +105,7 @@ def large(tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 def test_a_large_file_is_ranked_as_a_matrix_and_its_long_tail_goes_to_csv(
     cli, model_folder, task_file, large, tmp_path, monkeypatch
 ):

@@ -57,6 +57,7 @@ def spread(real, tmp_path_factory):
 
 
 @pytest.mark.slow
+@pytest.mark.minutes
 @pytest.mark.real
 @needs_server
 def test_an_adapter_of_many_layers_loads_in_peft_and_is_served_by_llama_cpp(real, spread, smol):  # noqa: F811

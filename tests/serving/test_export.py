@@ -129,6 +129,7 @@ def test_an_export_is_dosed_and_confirmed_in_positions_that_its_engine_steers(
         export(run, path, name, guard=steerable)
 
 
+@pytest.mark.slow
 def test_a_winner_that_fails_in_the_engines_positions_is_refused(
     steerable, run, tmp_path, monkeypatch
 ):

@@ -69,6 +69,7 @@ def test_the_printed_command_applies_the_strength_once_to_two_thousandths_of_a_n
 
 @needs_server
 @pytest.mark.real
+@pytest.mark.slow
 def test_verify_tells_our_vector_from_none_and_from_one_a_block_off(real, ranked, smol, tmp_path):
     path, command = exported(real, ranked, tmp_path, 1.0)
     (vector,) = load_vectors(path)
@@ -90,6 +91,7 @@ def test_verify_tells_our_vector_from_none_and_from_one_a_block_off(real, ranked
 @needs_server
 @pytest.mark.real
 @pytest.mark.slow
+@pytest.mark.minutes
 def test_a_tuned_vector_of_many_layers_is_served_as_measured(real, smol, tmp_path):
     tuned = real.tune(instruction="Bring the sea into your reply.", target="llama.cpp")
     save_vector(tuned, tmp_path / "tuned.safetensors")
@@ -104,6 +106,7 @@ def test_a_tuned_vector_of_many_layers_is_served_as_measured(real, smol, tmp_pat
 
 @needs_server
 @pytest.mark.real
+@pytest.mark.slow
 def test_a_quantised_server_is_never_accused_of_steering_otherwise(real, ranked, smol, tmp_path):
     path, command = exported(real, ranked, tmp_path, 0.1)
     quantise = [Path(llama.SERVER).with_name("llama-quantize"), smol, tmp_path / "q4.gguf", "Q4_0"]

@@ -16,8 +16,9 @@ def is_x86() -> bool:
 
 def _is_intel() -> bool:
     """False under torch 2.10, which doesn't name the processor."""
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
-    return capabilities.get("cpu_name", "").startswith("Intel")
+    if not hasattr(torch.cpu, "get_capabilities"):
+        return False
+    return torch.cpu.get_capabilities().get("cpu_name", "").startswith("Intel")
 
 
 @functools.cache
